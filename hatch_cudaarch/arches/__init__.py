@@ -1,0 +1,1 @@
+"""From a request to targets. Nothing here needs a compiler."""

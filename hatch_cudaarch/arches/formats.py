@@ -1,0 +1,59 @@
+"""Write targets in the spelling of another build tool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ..errors import CudaArchError
+from ..runtime import Target
+
+
+def gencode_flags(targets: Sequence[Target]) -> list[str]:
+    # Not -arch=sm_121a, which adds a plain pass.
+    return [f"-gencode=arch=compute_{target.digits},code={target}" for target in targets]
+
+
+def _plain(targets: Sequence[Target]) -> str:
+    return " ".join(map(str, targets))
+
+
+def _nvcc(targets: Sequence[Target]) -> str:
+    return " ".join(gencode_flags(targets))
+
+
+def _cmake(targets: Sequence[Target]) -> str:
+    return ";".join(f"{target.digits}-{'virtual' if target.is_ptx else 'real'}" for target in targets)
+
+
+def _torch(targets: Sequence[Target]) -> str:
+    for target in targets:
+        if target.suffix == "f":
+            raise _inexpressible("torch", target, "it has no f targets: name each GPU of the family")
+        if target.is_ptx and target._replace(is_ptx=False) not in targets:
+            remedy = f"add {target.capability}{target.suffix}, or list the GPUs without PTX"
+            raise _inexpressible("torch", target, f"its +PTX always comes with sm_{target.digits}: {remedy}")
+    return ";".join(
+        f"{target.capability}{target.suffix}{'+PTX' if target._replace(is_ptx=True) in targets else ''}"
+        for target in targets
+        if not target.is_ptx
+    )
+
+
+def _flashinfer(targets: Sequence[Target]) -> str:
+    for target in targets:
+        if target.is_ptx:
+            raise _inexpressible("flashinfer", target, "it builds no PTX: list the GPUs without PTX")
+    return " ".join(f"{target.capability}{target.suffix}" for target in targets)
+
+
+def _inexpressible(tool: str, target: Target, reason: str) -> CudaArchError:
+    return CudaArchError(f"the {tool} format cannot express {target}", reason)
+
+
+FORMATS: dict[str, Callable[[Sequence[Target]], str]] = {
+    "targets": _plain,
+    "nvcc": _nvcc,
+    "torch": _torch,
+    "cmake": _cmake,
+    "flashinfer": _flashinfer,
+}
