@@ -1,0 +1,1 @@
+"""From a project's settings to checked libraries. Nothing here knows of Hatch."""
