@@ -1,0 +1,36 @@
+"""NVFP4 for PyTorch: values in 4.5 bits. CUDA tensors run the kernels, and CPU tensors the reference."""
+
+from . import reference
+from ._functional import dequantize, global_scale, linear, quantize, scaled_mm
+from ._interop import (
+    from_comfy_kitchen,
+    from_compressed_tensors,
+    from_torchao,
+    to_comfy_kitchen,
+    to_compressed_tensors,
+    to_torchao,
+)
+from ._layout import Layout
+from ._model import ConversionReport, quantize_model
+from ._module import Linear
+from ._tensor import QuantizedTensor
+
+__all__ = [
+    "ConversionReport",
+    "Layout",
+    "Linear",
+    "QuantizedTensor",
+    "dequantize",
+    "from_comfy_kitchen",
+    "from_compressed_tensors",
+    "from_torchao",
+    "global_scale",
+    "linear",
+    "quantize",
+    "quantize_model",
+    "reference",
+    "scaled_mm",
+    "to_comfy_kitchen",
+    "to_compressed_tensors",
+    "to_torchao",
+]

@@ -1,0 +1,174 @@
+"""Check the NVFP4 kernels on a GPU against the reference, and measure their bandwidth."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from . import _cuda, _tensor_cores, dequantize, global_scale, linear, quantize, reference, scaled_mm
+from ._checks import FLOATS
+from ._layout import Layout
+from ._timing import copies_to_exceed_cache, gpu_microseconds
+
+_FORMATS: list[tuple[bool, Layout]] = [(False, "swizzled"), (True, "linear")]
+
+Outcome = tuple[bool, str]
+
+
+def _hard_values(dtype: torch.dtype) -> Tensor:
+    """Every 16-bit pattern, in order and shuffled; exact ties; and ordinary values."""
+    patterns = (
+        torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16 if dtype == torch.float32 else dtype)
+    )
+    ties = torch.randint(-24, 25, patterns.shape) / 4
+    parts = [patterns, patterns[torch.randperm(len(patterns))], ties, torch.randn(patterns.shape)]
+    return torch.cat([part.to(dtype) for part in parts])[: 3000 * 80].view(3000, 80)
+
+
+def _same(actual: Tensor, expected: Tensor) -> bool:
+    """Equal bit for bit, except that any NaN equals any other."""
+    actual, expected = (
+        torch.where(t.isnan(), 0.1, t).view(torch.int32) for t in (actual.cpu().float(), expected.float())
+    )
+    return torch.equal(actual, expected)
+
+
+def _error(actual: Tensor, exact: Tensor) -> float:
+    return float((actual.cpu().double() - exact).norm() / exact.norm())
+
+
+def _conversion() -> Outcome:
+    from ._cudaarch import supports
+
+    device = torch.cuda.current_device()
+    if _cuda.converts_in_hardware():
+        return True, "in hardware"
+    if supports("fp4", device=device):
+        return False, "in software, although this GPU has the instruction: rebuild, naming this GPU"
+    return True, "in software (this GPU has no FP4 instruction)"
+
+
+def _equality() -> Outcome:
+    compared = 0
+    for dtype, (hi_first, layout), given in product(FLOATS, _FORMATS, (None, 1.0, 0.003)):
+        x = _hard_values(dtype)
+        actual, expected = (quantize(values, given, hi_first, layout) for values in (x.cuda(), x))
+        pairs = {
+            "the global scale": (actual.global_scale, expected.global_scale),
+            "the block scales": (actual.scales, expected.scales),
+            "the codes": (actual.data, expected.data),
+            "dequantized values": (dequantize(expected.to("cuda"), dtype), dequantize(expected, dtype)),
+        }
+        for name, pair in pairs.items():
+            if not _same(*pair):
+                return (
+                    False,
+                    f"{name} differ for {dtype}, {layout}, hi_first={hi_first}, global_scale={given}",
+                )
+        compared += x.numel()
+    return True, f"quantize and dequantize are bit-identical on {compared:,} values"
+
+
+def _linear() -> Outcome:
+    weight = quantize(torch.randn(520, 2080))
+    exact_weight, on_gpu = dequantize(weight, torch.float32).double(), weight.to("cuda")
+    worst = 0.0
+    for dtype, rows in product((torch.bfloat16, torch.float16), (1, 16, 40, 300)):
+        x = torch.randn(rows, 2080).to(dtype)
+        exact = x.double() @ exact_weight.T
+        baseline = torch.nn.functional.linear(x.cuda(), reference.dequantize(on_gpu, dtype))
+        ratio = _error(linear(x.cuda(), on_gpu), exact) / _error(baseline, exact)
+        if not ratio <= 2:
+            return False, f"its error is {ratio:.2f} times F.linear's for {rows} rows of {dtype}"
+        worst = max(worst, ratio)
+    return True, f"its error is at most {worst:.2f} times F.linear's"
+
+
+def _scaled_mm() -> Outcome:
+    if not _tensor_cores.available(torch.cuda.current_device()):
+        return True, "does not apply (this GPU has no FP4 tensor cores)"
+    worst = 0.0
+    for a_format, b_format in product(_FORMATS, repeat=2):
+        a, b = (
+            quantize(torch.randn(200, 544), None, *a_format),
+            quantize(torch.randn(272, 544), None, *b_format),
+        )
+        error = _error(scaled_mm(a.to("cuda"), b.to("cuda")), scaled_mm(a, b, dtype=torch.float32).double())
+        if not error <= torch.finfo(torch.bfloat16).eps:
+            return False, f"relative error {error:.1e} for formats {a_format} and {b_format}"
+        worst = max(worst, error)
+    return True, f"relative error {worst:.1e}, within bf16 rounding"
+
+
+def _bandwidth() -> str:
+    shape = (8192, 4096)
+    count = copies_to_exceed_cache(shape[0] * shape[1] * 2)
+    xs = [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in range(count)]
+    qs = [quantize(xs[0]) for _ in range(4 * count)]
+    wide, narrow, scale, row = xs[0].nbytes, qs[0].nbytes, qs[0].global_scale, xs[0][:1]
+    rates = {
+        "copy": 2 * wide / gpu_microseconds(torch.clone, xs),
+        "quantize": (wide + narrow) / gpu_microseconds(lambda x: quantize(x, scale), xs),
+        "dequantize": (wide + narrow) / gpu_microseconds(dequantize, qs[:count]),
+        "global_scale": wide / gpu_microseconds(global_scale, xs),
+        "linear": narrow / gpu_microseconds(lambda q: linear(row, q), qs),
+    }
+    return ", ".join(f"{name} {rate / 1000:.0f}" for name, rate in rates.items())
+
+
+_CHECKS: dict[str, Callable[[], Outcome]] = {
+    "conversion": _conversion,
+    "reference": _equality,
+    "linear": _linear,
+    "scaled_mm": _scaled_mm,
+}
+
+
+def _test_current_device() -> bool:
+    from ._cudaarch import gpu
+
+    device = torch.cuda.current_device()
+    found = gpu(device)
+    print(f"GPU {device}: {found.name}, compute capability {found.capability}, torch {torch.__version__}")
+    _cuda.converts_in_hardware()  # raises the loader's error once, not in each check
+    torch.manual_seed(0)
+    all_passed = True
+    for name, check in _CHECKS.items():
+        try:
+            passed, detail = check()
+        except (RuntimeError, ValueError) as error:
+            passed, detail = False, str(error)
+        print(f"  {'ok' if passed else 'FAIL':<6}{name:<12}{detail}", flush=True)
+        all_passed &= passed
+    print(f"  {'GB/s':<6}{_bandwidth()}")
+    return all_passed
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Exit status: 0 if all is well, 1 if a check failed or none could run, 2 for bad arguments."""
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
+    parser.add_argument("--device", type=int, default=0, metavar="INDEX", help="the GPU to test (default: 0)")
+    device = parser.parse_args(arguments).device
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count:
+        print(f"no GPU to test: torch {torch.__version__} sees no CUDA device", file=sys.stderr)
+        return 1
+    if not 0 <= device < count:
+        parser.error(f"--device must be from 0 to {count - 1}")
+    try:
+        with torch.cuda.device(device):
+            passed = _test_current_device()
+    except RuntimeError as error:
+        print(error, file=sys.stderr)
+        return 1
+    print("passed" if passed else "FAILED")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

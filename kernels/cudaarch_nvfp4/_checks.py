@@ -1,0 +1,78 @@
+"""Checks on arguments. None reads a value on a GPU, so none waits for one."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._layout import BLOCK
+from ._tensor import QuantizedTensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+_LARGEST_SCALE = torch.finfo(torch.float32).max
+
+
+def check_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}")
+
+
+def check_values(x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a torch.Tensor, not {type(x).__name__}")
+    check_dtype("x", x.dtype)
+
+
+def check_blocks(x: Tensor) -> None:
+    shape = x.shape
+    if not shape or shape[-1] % BLOCK:
+        raise ValueError(
+            f"the last dimension of x must be a multiple of {BLOCK}, but its shape is {tuple(shape)}: "
+            "pad it with zeros"
+        )
+
+
+def check_scale_value(scale: float) -> None:
+    if not _SMALLEST_SCALE <= scale <= _LARGEST_SCALE:
+        raise ValueError(
+            f"global_scale must be a positive, finite and normal float32, not {scale}: "
+            "leave it out to have it computed"
+        )
+
+
+def check_scale_tensor(scale: Tensor, x: Tensor) -> None:
+    if scale.dtype != torch.float32 or scale.ndim or scale.device != x.device:
+        raise ValueError(f"global_scale must be a float32 tensor of shape () on {x.device}")
+
+
+def check_quantized(name: str, q: object) -> None:
+    if not isinstance(q, QuantizedTensor):
+        kind = f"{type(q).__module__}.{type(q).__qualname__}"
+        raise TypeError(
+            f"{name} must be a {__package__}.QuantizedTensor, not {kind}: "
+            "make one with quantize, QuantizedTensor.from_state_dict or a from_* function"
+        )
+
+
+def check_product(left: Tensor | QuantizedTensor, weight: QuantizedTensor, bias: Tensor | None) -> None:
+    """That `left @ weight.T + bias` makes sense."""
+    shape, packed, device = left.shape, weight.data.shape, left.device
+    if len(packed) != 2 or not shape or shape[-1] != packed[1] * 2:
+        raise ValueError(
+            f"cannot multiply {tuple(shape)} by weights of {tuple(weight.shape)}: "
+            "the shapes must be [..., K] and [N, K]"
+        )
+    if weight.data.device != device:
+        raise ValueError(
+            f"the input is on {device} and the weights are on {weight.device}: move one with .to()"
+        )
+    if bias is not None and (
+        not isinstance(bias, Tensor) or bias.shape != (packed[0],) or bias.device != device
+    ):
+        raise ValueError(f"bias must be a tensor of shape ({packed[0]},) on {device}")
+
+
+def check_bias_dtype(bias: Tensor | None, dtype: torch.dtype) -> None:
+    if bias is not None and bias.dtype != dtype:
+        raise TypeError(f"bias is {bias.dtype} and the result is {dtype}: pass bias.to({dtype})")

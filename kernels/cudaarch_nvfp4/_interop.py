@@ -1,0 +1,124 @@
+"""Other libraries' NVFP4 tensors. Each pair of functions knows one library's conventions.
+
+Codes and block scales are carried over bit for bit, and shared where they need no rearranging.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._checks import check_quantized
+from ._layout import BLOCK, TILE_COLS, TILE_ROWS, Layout, scales_shape
+from ._tensor import QuantizedTensor
+
+_COMPRESSED_TENSORS_KEYS = ("weight_packed", "weight_scale", "weight_global_scale")
+_COMFY_LAYOUT = "TensorCoreNVFP4Layout"
+
+
+def _scalar(scale: Tensor, like: Tensor) -> Tensor:
+    if scale.numel() != 1:
+        raise ValueError(
+            f"there are {scale.numel()} global scales, and a QuantizedTensor has one: convert each part alone"
+        )
+    return scale.detach().to(like.device, torch.float32).reshape(())
+
+
+def _wrap(data: Tensor, scales: Tensor, scale: Tensor, *, hi_first: bool, layout: Layout) -> QuantizedTensor:
+    data, scales = data.detach().contiguous(), scales.detach().contiguous()
+    if data.dtype == torch.float4_e2m1fn_x2:
+        data = data.view(torch.uint8)
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e4m3fn)
+    shape = scales_shape((*data.shape[:-1], data.shape[-1] * 2), layout)
+    if layout == "swizzled" and scales.numel() == shape[0] * shape[1]:
+        scales = scales.view(shape)  # every library gives these bytes another shape
+    return QuantizedTensor(data, scales, _scalar(scale, data), hi_first=hi_first, layout=layout)
+
+
+def _look_up(state: Mapping[str, Tensor], prefix: str, names: tuple[str, ...], library: str) -> list[Tensor]:
+    missing = [prefix + name for name in names if prefix + name not in state]
+    if missing:
+        raise ValueError(f"not NVFP4 from {library}: {', '.join(missing)} missing; check the prefix")
+    return [state[prefix + name] for name in names]
+
+
+def _matrix(q: QuantizedTensor, library: str) -> QuantizedTensor:
+    check_quantized("q", q)
+    if len(q.shape) != 2:
+        raise ValueError(f"{library} takes a matrix, not shape {tuple(q.shape)}: quantize x.flatten(0, -2)")
+    return q.detach()
+
+
+def from_torchao(tensor: Any) -> QuantizedTensor:
+    """Read torchao's `NVFP4Tensor`."""
+    if type(tensor).__name__ != "NVFP4Tensor" or tensor.block_size != BLOCK:
+        raise TypeError(f"expected torchao's NVFP4Tensor with blocks of 16, not {type(tensor).__name__}")
+    data = tensor.qdata
+    if data.stride(-2) < data.stride(-1):
+        raise ValueError("this NVFP4Tensor is transposed, so its blocks run down columns: pass tensor.t()")
+    scale = torch.ones(()) if tensor.per_tensor_scale is None else tensor.per_tensor_scale
+    layout: Layout = "swizzled" if tensor.is_swizzled_scales else "linear"
+    return _wrap(data, tensor.scale, scale, hi_first=False, layout=layout)
+
+
+def to_torchao(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Any:
+    """torchao's `NVFP4Tensor`, standing for values of `dtype`."""
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor  # type: ignore[import-untyped, import-not-found, unused-ignore]
+
+    check_quantized("q", q)
+    if len(q.shape) < 2:
+        raise ValueError(
+            f"torchao needs two dimensions or more, not shape {tuple(q.shape)}: quantize x[None]"
+        )
+    # torchao swizzles a batch only if each matrix fills its tiles; linear scales always do.
+    swizzled = q.layout == "swizzled" and len(q.shape) == 2
+    q = q.detach().repack(hi_first=False, layout="swizzled" if swizzled else "linear")
+    scales = q.scales
+    if swizzled:  # it shapes a tile as 32 x 16
+        scales = scales.view(scales.shape[0] // TILE_ROWS * 32, scales.shape[1] // TILE_COLS * 16)
+    return NVFP4Tensor(q.data, scales, BLOCK, dtype, q.global_scale, is_swizzled_scales=swizzled)
+
+
+def from_compressed_tensors(state: Mapping[str, Tensor], prefix: str = "") -> QuantizedTensor:
+    """Read one layer of an `nvfp4-pack-quantized` checkpoint, whose global scale is the inverse of ours."""
+    data, scales, inverse = _look_up(state, prefix, _COMPRESSED_TENSORS_KEYS, "compressed-tensors")
+    return _wrap(data, scales, inverse.float().reciprocal(), hi_first=False, layout="linear")
+
+
+def to_compressed_tensors(q: QuantizedTensor, prefix: str = "") -> dict[str, Tensor]:
+    """The tensors of one layer of an `nvfp4-pack-quantized` checkpoint."""
+    q = _matrix(q, "compressed-tensors").repack(hi_first=False, layout="linear")
+    parts = (q.data, q.scales, q.global_scale.reciprocal().view(1))
+    return {prefix + name: part for name, part in zip(_COMPRESSED_TENSORS_KEYS, parts, strict=True)}
+
+
+def from_comfy_kitchen(tensor: Any) -> QuantizedTensor:
+    """Read comfy-kitchen's `QuantizedTensor`. The rows that it adds as padding are dropped."""
+    if getattr(getattr(tensor, "layout_cls", None), "__name__", None) != _COMFY_LAYOUT:
+        raise TypeError(
+            f"expected comfy-kitchen's QuantizedTensor in {_COMFY_LAYOUT}, not {type(tensor).__name__}; for "
+            'bare tensors use QuantizedTensor(data, scales, global_scale, hi_first=True, layout="swizzled")'
+        )
+    if tensor.params.transposed:
+        raise ValueError("this tensor is transposed, so its blocks run down columns: pass tensor.t()")
+    rows, cols = tensor.params.orig_shape
+    if cols % BLOCK:
+        raise ValueError(f"its {cols} columns are not a multiple of {BLOCK}: pad them before quantizing")
+    data, scale, scales = tensor.layout_cls.get_plain_tensors(tensor)
+    return _wrap(data[:rows], scales, scale, hi_first=True, layout="swizzled")
+
+
+def to_comfy_kitchen(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Any:
+    """comfy-kitchen's `QuantizedTensor`, standing for values of `dtype`."""
+    from comfy_kitchen import tensor as comfy  # type: ignore[import-untyped, import-not-found, unused-ignore]
+
+    q = _matrix(q, "comfy-kitchen").repack(hi_first=True, layout="swizzled")
+    layout, shape = comfy.TensorCoreNVFP4Layout, tuple(q.shape)
+    padding = layout.get_padded_shape(shape)[0] - shape[0]
+    data = torch.nn.functional.pad(q.data, (0, 0, 0, padding)) if padding else q.data
+    params = layout.Params(scale=q.global_scale, orig_dtype=dtype, orig_shape=shape, block_scale=q.scales)
+    return comfy.QuantizedTensor(data, _COMFY_LAYOUT, params)

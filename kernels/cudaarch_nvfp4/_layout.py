@@ -1,0 +1,57 @@
+"""The format's constants, and the two arrangements of block scales."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Layout = Literal["swizzled", "linear"]
+
+BLOCK = 16
+E2M1_MAX = 6.0
+E4M3_MAX = 448.0
+TILE_ROWS = 128
+TILE_COLS = 4
+
+
+def data_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of the packed codes of a tensor of this shape."""
+    return (*shape[:-1], shape[-1] // 2)
+
+
+def scales_shape(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
+    """The shape of the block scales of a tensor of this shape."""
+    *leading, width = shape
+    if layout == "linear":
+        return (*leading, width // BLOCK)
+    return (
+        (math.prod(leading) + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS,
+        (width // BLOCK + TILE_COLS - 1) // TILE_COLS * TILE_COLS,
+    )
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """Linear scales, padded with zeros and put in tiles."""
+    rows, cols = math.prod(scales.shape[:-1]), scales.shape[-1]
+    height, width = scales_shape((rows, cols * BLOCK), "swizzled")
+    padded = scales.new_zeros((height, width), dtype=torch.uint8)
+    padded[:rows, :cols] = scales.view(torch.uint8).reshape(rows, cols)
+    tiles = padded.view(height // TILE_ROWS, 4, 32, width // TILE_COLS, TILE_COLS)
+    return tiles.transpose(1, 3).reshape(height, width).view(scales.dtype)
+
+
+def unswizzle(scales: Tensor, shape: Sequence[int]) -> Tensor:
+    """The linear scales of a tensor of this shape, from its swizzled ones."""
+    height, width = scales.shape
+    tiles = scales.view(torch.uint8).view(height // TILE_ROWS, width // TILE_COLS, 32, 4, TILE_COLS)
+    rows = tiles.transpose(1, 3).reshape(height, width)[: math.prod(shape[:-1]), : shape[-1] // BLOCK]
+    return rows.contiguous().view(scales_shape(shape, "linear")).view(scales.dtype)
+
+
+def swap_nibbles(data: Tensor) -> Tensor:
+    """Packed codes in the other nibble order."""
+    return (data << 4) | (data >> 4)

@@ -1,0 +1,158 @@
+"""A quantized tensor, together with all that is needed to read it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ._layout import BLOCK, Layout, scales_shape, swap_nibbles, swizzle, unswizzle
+
+FORMAT_NUMBER = 1
+# No other library uses these names, so none can read the tensors with its own conventions.
+STORED_TENSORS = ("nvfp4_data", "nvfp4_scales", "nvfp4_global_scale")
+STORED_FORMAT = "nvfp4_format"
+
+
+def check_format(hi_first: object, layout: object) -> None:
+    if layout != "swizzled" and layout != "linear":
+        raise ValueError(f'layout must be "swizzled" or "linear", not {layout!r}')
+    if not isinstance(hi_first, bool):
+        raise TypeError(f"hi_first must be True or False, not {hi_first!r}")
+
+
+def _check_part(name: str, part: object, dtype: torch.dtype) -> None:
+    if not isinstance(part, Tensor):
+        raise TypeError(f"{name} must be a {dtype} tensor, not {type(part).__name__}")
+    if part.dtype != dtype:
+        raise TypeError(
+            f"{name} must be {dtype}, not {part.dtype}: reinterpret raw bits with .view({dtype}), "
+            "and never cast stored NVFP4 tensors"
+        )
+    if not part.is_contiguous():
+        raise ValueError(f"{name} must be contiguous: pass {name}.contiguous()")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """NVFP4 values. The nibble order and layout have no defaults: a wrong guess decodes to noise."""
+
+    data: Tensor
+    """uint8 `[..., K / 2]`: two E2M1 codes in each byte."""
+    scales: Tensor
+    """float8_e4m3fn, one for 16 values: `[..., K / 16]`, or 2-D and padded if swizzled."""
+    global_scale: Tensor
+    """A float32 scalar that multiplies every value."""
+    _: KW_ONLY
+    hi_first: bool
+    """Whether even elements are in the high nibble."""
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        data, scales, global_scale = self.data, self.scales, self.global_scale
+        check_format(self.hi_first, self.layout)
+        _check_part("data", data, torch.uint8)
+        _check_part("scales", scales, torch.float8_e4m3fn)
+        _check_part("global_scale", global_scale, torch.float32)
+        packed = tuple(data.shape)
+        if not packed or packed[-1] % (BLOCK // 2):
+            raise ValueError(f"data needs a last dimension that is a multiple of 8, not {packed}")
+        expected = scales_shape((*packed[:-1], packed[-1] * 2), self.layout)
+        if scales.shape != expected:
+            raise ValueError(
+                f"{self.layout} scales of a {tuple(self.shape)} tensor have shape {expected}, "
+                f"not {tuple(scales.shape)}: check the layout"
+            )
+        if global_scale.ndim:
+            raise ValueError(f"global_scale must have shape (), not {tuple(global_scale.shape)}")
+        if not data.device == scales.device == global_scale.device:
+            raise ValueError(
+                f"data, scales and global_scale are on {data.device}, {scales.device} and "
+                f"{global_scale.device}: move them to one device"
+            )
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the values."""
+        *leading, packed = self.data.shape
+        return torch.Size((*leading, packed * 2))
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.scales.nbytes + self.global_scale.nbytes
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether this came from a tensor that expects a gradient, which backward will refuse."""
+        return self.global_scale.requires_grad
+
+    def detach(self) -> QuantizedTensor:
+        """The same values, cut off from the tensor that they came from."""
+        return replace(self, global_scale=self.global_scale.detach())
+
+    def to(self, device: torch.device | str | int) -> QuantizedTensor:
+        """The same values on another device."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"a QuantizedTensor has no dtype to change: use dequantize(q, {device})")
+        data, scales, global_scale = (part.to(device) for part in (self.data, self.scales, self.global_scale))
+        return replace(self, data=data, scales=scales, global_scale=global_scale)
+
+    def repack(self, *, hi_first: bool | None = None, layout: Layout | None = None) -> QuantizedTensor:
+        """The same values in another nibble order or scale layout. Nothing is requantized."""
+        hi_first = self.hi_first if hi_first is None else hi_first
+        layout = self.layout if layout is None else layout
+        check_format(hi_first, layout)
+        data = self.data if hi_first == self.hi_first else swap_nibbles(self.data)
+        scales = self.scales
+        if layout != self.layout:
+            scales = swizzle(scales) if layout == "swizzled" else unswizzle(scales, self.shape)
+        return QuantizedTensor(data, scales, self.global_scale, hi_first=hi_first, layout=layout)
+
+    def state_dict(self, prefix: str = "") -> dict[str, Tensor]:
+        """Plain tensors for safetensors or `torch.save`, with the format recorded among them."""
+        parts = (self.data, self.scales, self.global_scale)
+        state = {prefix + name: part.detach() for name, part in zip(STORED_TENSORS, parts, strict=True)}
+        record = [FORMAT_NUMBER, self.hi_first, self.layout == "swizzled"]
+        state[prefix + STORED_FORMAT] = torch.tensor(record, dtype=torch.int32, device="cpu")
+        return state
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> QuantizedTensor:
+        """Read what `state_dict` wrote, in this release or an earlier one."""
+        key = prefix + STORED_FORMAT
+        record = state[key].flatten().tolist() if key in state else []
+        if record and record[0] > FORMAT_NUMBER:
+            raise ValueError(
+                f"{key} says format {record[0]}, and this release reads up to {FORMAT_NUMBER}: "
+                "install a newer one"
+            )
+        missing = [prefix + name for name in (*STORED_TENSORS, STORED_FORMAT) if prefix + name not in state]
+        if missing:
+            raise ValueError(
+                f"the state dict lacks {', '.join(missing)}: check the prefix, or for another library's "
+                "tensors use from_torchao, from_compressed_tensors or from_comfy_kitchen"
+            )
+        if len(record) != 3 or record[0] != FORMAT_NUMBER or not set(record[1:]) <= {0, 1}:
+            raise ValueError(f"{key} is damaged: it holds {record}, not [format, hi_first, swizzled]")
+        data, scales, global_scale = (state[prefix + name] for name in STORED_TENSORS)
+        layout: Layout = "swizzled" if record[2] else "linear"
+        return cls(data, scales, global_scale, hi_first=bool(record[1]), layout=layout)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedTensor(shape={tuple(self.shape)}, device='{self.device}', "
+            f"hi_first={self.hi_first}, layout={self.layout!r})"
+        )
+
+
+def assemble(data: Tensor, scales: Tensor, scale: Tensor, hi_first: bool, layout: Layout) -> QuantizedTensor:
+    """Skip the checks, which cost as much as a launch, for parts that are known to fit."""
+    q = object.__new__(QuantizedTensor)
+    q.__dict__.update(data=data, scales=scales, global_scale=scale, hi_first=hi_first, layout=layout)
+    return q

@@ -1,0 +1,29 @@
+// Questions about the code that the driver loaded, which PTX can make older than the GPU.
+#include "e2m1.cuh"
+#include "launch.cuh"
+
+namespace nvfp4 {
+namespace {
+
+// The launch bound carries a fact of the device pass to the host, with no launch and no wait.
+constexpr int kBoundWithMma = 2 * kWarp;
+
+__global__ void __launch_bounds__(CUDAARCH_HAS_BF16 ? kBoundWithMma : kWarp) report_conversion(int* answer) {
+  *answer = kHardwareE2m1;
+}
+
+}  // namespace
+}  // namespace nvfp4
+
+int nvfp4_has_linear(int* answer) {
+  cudaFuncAttributes attributes;
+  if (const cudaError_t error = cudaFuncGetAttributes(&attributes, nvfp4::report_conversion)) return error;
+  *answer = attributes.maxThreadsPerBlock == nvfp4::kBoundWithMma;
+  return cudaSuccess;
+}
+
+int nvfp4_converts_in_hardware(int* answer, void* stream) {
+  return nvfp4::launch(nvfp4::report_conversion, 1, 1, 0, stream, answer);
+}
+
+const char* nvfp4_error_string(int error) { return cudaGetErrorString(static_cast<cudaError_t>(error)); }

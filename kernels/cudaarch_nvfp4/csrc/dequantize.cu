@@ -1,0 +1,68 @@
+// NVFP4 to wide floats. Writes are most of the traffic, so neighbouring threads store adjacent vectors.
+#include "e2m1.cuh"
+#include "floats.cuh"
+#include "launch.cuh"
+#include "layout.cuh"
+
+namespace nvfp4 {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kVectorsPerThread = 2;
+
+template <class T>
+constexpr int kVectorsPerBlock = kBlock / (4 * T::kPerWord);
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    dequantize(uint4* __restrict__ out, const void* __restrict__ data, const uint8_t* __restrict__ scales,
+               const float* __restrict__ global_scale, const Layout layout) {
+  constexpr int kValues = 4 * T::kPerWord;
+  const uint64_t vectors = layout.blocks * kVectorsPerBlock<T>;
+  const uint64_t first = uint64_t{blockIdx.x} * (kThreads * kVectorsPerThread) + threadIdx.x;
+
+  uint32_t codes[kVectorsPerThread];
+  uint8_t block_scales[kVectorsPerThread];
+#pragma unroll
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    const uint64_t vector = min(first + i * kThreads, vectors - 1);
+    codes[i] = kValues == 8 ? __ldg(static_cast<const uint32_t*>(data) + vector)
+                            : __ldg(static_cast<const uint16_t*>(data) + vector);
+    block_scales[i] = __ldg(scales + layout.scale_offset(layout.position(vector / kVectorsPerBlock<T>)));
+  }
+  const float g = *global_scale;
+
+#pragma unroll
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    const float step = __fmul_rn(g, decode_e4m3(block_scales[i], 0));
+    float v[8];
+    decode_e2m1(layout.reorder(codes[i]), v);
+#pragma unroll
+    for (int j = 0; j < kValues; ++j) v[j] = __fmul_rn(v[j], step);
+    // A scale that was rounded up can carry a finite value past the end of the output type.
+    if (fabsf(step) * kE2m1Max > T::kMax) {
+#pragma unroll
+      for (int j = 0; j < kValues; ++j) v[j] = fabsf(v[j]) > T::kMax ? copysignf(T::kMax, v[j]) : v[j];
+    }
+    constexpr int n = T::kPerWord;
+    const uint64_t vector = first + i * kThreads;
+    if (vector < vectors) out[vector] = {T::pack(v), T::pack(v + n), T::pack(v + 2 * n), T::pack(v + 3 * n)};
+  }
+}
+
+}  // namespace
+}  // namespace nvfp4
+
+int nvfp4_dequantize(void* out, int dtype, int64_t rows, int64_t cols, const void* data, const void* scales,
+                     const float* global_scale, int format, void* stream) {
+  using namespace nvfp4;
+  if (rows < 0 || cols < 0 || cols % kBlock) return cudaErrorInvalidValue;
+  if (!aligned(out, 16) || !aligned(data, 4)) return cudaErrorInvalidValue;
+  const Layout layout(rows, cols, format);
+  return with_type(dtype, [&](auto type) {
+    using T = decltype(type);
+    const uint64_t groups = ceil_div(layout.blocks * kVectorsPerBlock<T>, kThreads * kVectorsPerThread);
+    return launch(dequantize<T>, groups, kThreads, 0, stream, static_cast<uint4*>(out), data,
+                  static_cast<const uint8_t*>(scales), global_scale, layout);
+  });
+}

@@ -1,0 +1,57 @@
+// One thread group's part of the search for a tensor's scale.
+#pragma once
+
+#include "floats.cuh"
+#include "launch.cuh"
+#include "layout.cuh"
+
+namespace nvfp4 {
+
+constexpr int kScaleThreads = 256;
+constexpr int kScaleLoads = 4;  // vectors that a thread has in flight
+// Up to this size one group reads the whole tensor sooner than a second launch could start.
+constexpr uint64_t kSingleGroupBytes = 64 << 10;
+
+// The scale that suits share `group` of `groups`, for each of the group's kScaleThreads threads.
+template <class T>
+__device__ float partial_global_scale(const typename T::Bits* __restrict__ x, uint64_t count, uint32_t group,
+                                      uint32_t groups) {
+  // One more in the exponent wraps infinity and NaN round to below the key of zero.
+  constexpr uint32_t kOffset = 1u << (32 - T::kExponentBits);
+  constexpr int kPerVector = 4 * T::kPerWord;
+  constexpr int64_t kShare = kScaleThreads * kScaleLoads;
+  const uint64_t misalignment = -reinterpret_cast<uintptr_t>(x) % sizeof(uint4) / sizeof(*x);
+  const uint64_t head = min(count, misalignment);
+  const uint64_t vectors = (count - head) / kPerVector;
+  const uint4* body = reinterpret_cast<const uint4*>(x + head);
+
+  uint32_t key = kOffset;
+  // Backwards, so that the start of the tensor is still in the cache when quantization reads it.
+#pragma unroll 1
+  for (int64_t at = vectors - 1 - (group * kShare + threadIdx.x); at >= 0; at -= groups * kShare) {
+    uint4 loaded[kScaleLoads];
+#pragma unroll
+    for (int i = 0; i < kScaleLoads; ++i) loaded[i] = __ldg(body + max(at - i * kScaleThreads, int64_t{0}));
+#pragma unroll
+    for (const uint4& v : loaded) {
+      key = max_key<T>(max_key<T>(key, v.x, kOffset), v.y, kOffset);
+      key = max_key<T>(max_key<T>(key, v.z, kOffset), v.w, kOffset);
+    }
+  }
+  if (group == 0) {
+    const uint64_t tail = head + vectors * kPerVector + threadIdx.x;
+    if (threadIdx.x < head) key = max_key<T>(key, x[threadIdx.x], kOffset);
+    if (tail < count) key = max_key<T>(key, x[tail], kOffset);
+  }
+
+  __shared__ uint32_t warp_keys[kScaleThreads / kWarp];
+#pragma unroll
+  for (int lanes = kWarp / 2; lanes; lanes /= 2) key = max(key, __shfl_xor_sync(~0u, key, lanes));
+  if (threadIdx.x % kWarp == 0) warp_keys[threadIdx.x / kWarp] = key;
+  __syncthreads();
+#pragma unroll
+  for (const uint32_t other : warp_keys) key = max(key, other);
+  return fmaxf(__fdiv_rn(key_magnitude<T>(key - kOffset), kE2m1Max * kE4m3Max), kSmallestNormal);
+}
+
+}  // namespace nvfp4

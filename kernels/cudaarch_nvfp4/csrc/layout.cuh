@@ -1,0 +1,63 @@
+// Where a block's codes and scale are stored.
+#pragma once
+
+#include <stdint.h>
+
+#include "launch.cuh"
+#include "nvfp4.h"
+
+namespace nvfp4 {
+
+constexpr int kBlock = 16;  // values that share a scale
+constexpr float kE2m1Max = 6.0f;
+
+// Swizzled scales are stored in tiles of 128 rows and 4 columns.
+constexpr int kTileRows = 128;
+constexpr int kTileCols = 4;
+
+struct Position {
+  uint64_t row, col;
+};
+
+// A matrix of blocks: `cols` counts blocks, not values.
+struct Layout {
+  uint64_t rows, cols, blocks;
+  uint64_t tiles_across;
+  uint64_t reciprocal;  // 2^64 / cols, since a 64-bit division costs more than a whole block
+  bool hi_first, swizzled;
+
+  Layout(int64_t row_count, int64_t values_per_row, int format)
+      : rows(row_count),
+        cols(values_per_row / kBlock),
+        blocks(rows * cols),
+        tiles_across(ceil_div(cols, kTileCols)),
+        reciprocal(cols ? UINT64_MAX / cols : 0),
+        hi_first(format & NVFP4_HI_FIRST),
+        swizzled(format & NVFP4_SWIZZLED) {}
+
+  __device__ Position position(uint64_t block) const {
+    const uint64_t row = __umul64hi(block, reciprocal);  // right, or one too small
+    const uint64_t col = block - row * cols;
+    return col < cols ? Position{row, col} : Position{row + 1, col - cols};
+  }
+
+  // A scale's offset is the sum of a part for its row and a part for its column.
+  __device__ uint64_t row_offset(uint64_t row) const {
+    if (!swizzled) return row * cols;
+    const uint32_t inner = row % kTileRows;
+    return row / kTileRows * tiles_across * (kTileRows * kTileCols) + (inner % 32 * 16 + inner / 32 * 4);
+  }
+
+  __device__ uint64_t col_offset(uint64_t col) const {
+    return swizzled ? col / kTileCols * (kTileRows * kTileCols) + col % kTileCols : col;
+  }
+
+  __device__ uint64_t scale_offset(Position at) const { return row_offset(at.row) + col_offset(at.col); }
+
+  // Turns stored nibble order into low-first order, and back.
+  __device__ uint32_t reorder(uint32_t word) const {
+    return hi_first ? (word << 4 & 0xF0F0F0F0u) | (word >> 4 & 0x0F0F0F0Fu) : word;
+  }
+};
+
+}  // namespace nvfp4

@@ -1,0 +1,78 @@
+// The tensor-core and copy instructions of the fused product. They need the `bf16` feature.
+#pragma once
+
+#include <stdint.h>
+
+#include <type_traits>
+
+#include "floats.cuh"
+
+namespace nvfp4 {
+
+template <class T>
+constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
+
+// sums[16 x 8] += a[16 x 16] * b[16 x 8]
+template <class T>
+__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define NVFP4_MMA(type)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kIsBFloat16<T>) {
+    NVFP4_MMA("bf16");
+  } else {
+    NVFP4_MMA("f16");
+  }
+#undef NVFP4_MMA
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  if constexpr (kIsBFloat16<T>) {
+    // The first GPUs with bf16 have only the fused form; adding -0 changes nothing.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+  } else {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  }
+  return product;
+}
+
+// Half `i` of a pair, twice. Written so, it folds into the instruction that uses it.
+__device__ __forceinline__ uint32_t repeat_half(uint32_t pair, int i) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[i]));
+  return pair;
+}
+
+// The bits of `a` where `mask` is set, and of `b` elsewhere. The compiler would split it in two.
+__device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(a) : "r"(b), "r"(mask));
+  return a;
+}
+
+// Starts a copy to a shared-memory address; without `present` it writes zeros and reads nothing.
+__device__ __forceinline__ void copy_vector(uint32_t target, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_word(uint32_t target, const void* source, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(present ? 4 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the last `Pending`.
+template <int Pending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace nvfp4

@@ -1,0 +1,51 @@
+// The C interface of the NVFP4 kernels.
+//
+// Pointers are dense arrays on the current device. Each call queues its work on `stream`, never
+// waits for it, and returns a cudaError_t: 0 for success.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { NVFP4_BFLOAT16 = 0, NVFP4_FLOAT16 = 1, NVFP4_FLOAT32 = 2 };
+
+// The bits of `format`. With none, even elements are in low nibbles and scales are row-major.
+// The last tells nvfp4_quantize that `x` is column-major.
+enum { NVFP4_HI_FIRST = 1, NVFP4_SWIZZLED = 2, NVFP4_TRANSPOSED_INPUT = 4 };
+
+// The largest finite magnitude of `count` values over 2688, and at least the smallest normal float.
+int nvfp4_global_scale(const void* x, int dtype, int64_t count, float* global_scale, void* stream);
+
+// `scale` is the global scale, or one of these. Unless it is read from there, it goes to `*global_scale`.
+#define NVFP4_READ_SCALE (-1.0f)
+#define NVFP4_FIND_SCALE (-2.0f)
+
+// `cols` is a multiple of 16 and `data` is aligned to 8 bytes, `scales` to 4.
+int nvfp4_quantize(const void* x, float scale, int dtype, int64_t rows, int64_t cols, void* data,
+                   void* scales, float* global_scale, int format, void* stream);
+
+// `cols` is a multiple of 16 and `out` is aligned to 16 bytes, `data` to 4.
+int nvfp4_dequantize(void* out, int dtype, int64_t rows, int64_t cols, const void* data, const void* scales,
+                     const float* global_scale, int format, void* stream);
+
+// out[batch, rows] = x[batch, cols] * weight[rows, cols]^T + bias[rows], for 16-bit types.
+// `cols` is a multiple of 32, or of 64 with row-major scales. `x` and `data` are aligned to 16 bytes,
+// `scales` to 4, and `bias` may be null. Call it only where nvfp4_has_linear says so.
+int nvfp4_linear(void* out, const void* x, const void* bias, int dtype, int64_t batch, int64_t rows,
+                 int64_t cols, const void* data, const void* scales, const float* global_scale, int format,
+                 void* stream);
+
+// Sets the host's `*answer` to whether the code loaded for the current device has nvfp4_linear.
+int nvfp4_has_linear(int* answer);
+
+// Has a kernel set the device's `*answer` to whether it converts FP4 in hardware.
+int nvfp4_converts_in_hardware(int* answer, void* stream);
+
+const char* nvfp4_error_string(int error);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,184 @@
+// Wide floats to NVFP4. A thread takes whole blocks.
+#include "e2m1.cuh"
+#include "floats.cuh"
+#include "global_scale.cuh"
+#include "launch.cuh"
+#include "layout.cuh"
+
+namespace nvfp4 {
+namespace {
+
+constexpr int kThreads = kScaleThreads;    // each group of a small tensor finds the scale for itself
+constexpr uint64_t kManyBlocks = 1 << 20;  // from here on, more loads in flight beat more threads
+
+template <class T>
+struct Block {
+  static constexpr int kWords = kBlock / T::kPerWord;
+  uint32_t words[kWords];
+
+  __device__ void load_vectors(const typename T::Bits* source) {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      const uint4 v = __ldg(reinterpret_cast<const uint4*>(source) + i / 4);
+      words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
+    }
+  }
+
+  __device__ void load_elements(const typename T::Bits* source, uint64_t stride) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      words[i] = __ldg(source + i * T::kPerWord * stride);
+      if constexpr (T::kPerWord == 2) words[i] |= uint32_t{__ldg(source + (2 * i + 1) * stride)} << 16;
+    }
+  }
+
+  __device__ float amax() const {
+    uint32_t key = 0;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) key = max_key<T>(key, words[i]);
+    return key_magnitude<T>(key);
+  }
+
+  __device__ uint32_t encode(int first, float factor) const {
+    float scaled[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      scaled[i] = __fmul_rn(T::unpack(words[(first + i) / T::kPerWord], i % T::kPerWord), factor);
+    }
+    return encode_e2m1(scaled);
+  }
+};
+
+// A walk shares the blocks out among threads. `index` is past the last block where a thread has none.
+// This one counts across rows, so that any shape fills the GPU.
+template <int BlocksPerThread>
+struct RowWalk {
+  static constexpr int kBlocks = BlocksPerThread;
+
+  static uint64_t groups(const Layout& layout) { return ceil_div(layout.blocks, kThreads * kBlocks); }
+
+  static __device__ uint64_t index(const Layout&, uint32_t group, int i) {
+    return uint64_t{group} * (kThreads * kBlocks) + threadIdx.x + i * kThreads;
+  }
+
+  template <class T>
+  static __device__ void load(Block<T>& block, const typename T::Bits* x, const Layout&, uint64_t index) {
+    x += index * kBlock;
+    aligned(x, sizeof(uint4)) ? block.load_vectors(x) : block.load_elements(x, 1);
+  }
+};
+
+// For a transposed input: a warp's lanes take adjacent rows, and a group's warps adjacent columns.
+struct ColumnWalk {
+  static constexpr int kBlocks = 1, kCols = kThreads / kWarp;
+
+  static uint64_t groups(const Layout& layout) {
+    return ceil_div(layout.rows, kWarp) * ceil_div(layout.cols, kCols);
+  }
+
+  static __device__ uint64_t index(const Layout& layout, uint32_t group, int) {
+    const uint32_t groups_down = max(ceil_div(layout.rows, kWarp), uint64_t{1});
+    const uint64_t row = uint64_t{group % groups_down} * kWarp + threadIdx.x % kWarp;
+    const uint64_t col = uint64_t{group / groups_down} * kCols + threadIdx.x / kWarp;
+    return col < layout.cols ? row * layout.cols + col : UINT64_MAX;
+  }
+
+  template <class T>
+  static __device__ void load(Block<T>& block, const typename T::Bits* x, const Layout& layout,
+                              uint64_t index) {
+    const Position at = layout.position(index);
+    block.load_elements(x + at.col * kBlock * layout.rows + at.row, layout.rows);
+  }
+};
+
+// Swizzled scales have rows below the tensor's last; each thread clears four columns of one.
+__device__ void clear_padding_rows(uint8_t* scales, const Layout& layout, uint64_t thread) {
+  const uint32_t inner = thread % kTileRows;
+  const uint64_t tile = thread / kTileRows;
+  if (inner < layout.rows % kTileRows || tile >= layout.tiles_across) return;
+  const Position at{layout.rows / kTileRows * kTileRows + inner, tile * kTileCols};
+  *reinterpret_cast<uint32_t*>(scales + layout.scale_offset(at)) = 0;
+}
+
+template <class T>
+__device__ __forceinline__ void store(const Block<T>& block, uint64_t index, float given, uint2* data,
+                                      uint8_t* scales, const Layout& layout) {
+  // The host cannot check a scale on the device without waiting. Under a bad one only zeros survive.
+  const bool usable = given >= kSmallestNormal && given <= Float32::kMax;
+  const float g = usable ? given : 1.0f;
+  const float amax = block.amax();
+  const bool encodable = amax <= (usable ? Float32::kMax : 0.0f);
+  const uint32_t block_scale = encode_e4m3(fminf(__fdiv_rn(__fdiv_rn(amax, kE2m1Max), g), kE4m3Max));
+  const float step = __fmul_rn(g, decode_e4m3(block_scale, 0));
+  const float factor = step == 0 ? 0.0f : fminf(__frcp_rn(step), Float32::kMax);
+  const uint2 codes{layout.reorder(block.encode(0, factor)), layout.reorder(block.encode(8, factor))};
+  data[index] = encodable ? codes : uint2{0, 0};
+
+  const Position at = layout.position(index);
+  uint8_t* target = scales + layout.scale_offset(at);
+  *target = encodable ? block_scale : kE4m3Nan;
+  if (layout.swizzled && at.col + 1 == layout.cols) {
+#pragma unroll
+    for (int pad = 1; pad < kTileCols; ++pad) {
+      if (at.col % kTileCols + pad < kTileCols) target[pad] = 0;
+    }
+  }
+}
+
+// Unless `scale` is NVFP4_READ_SCALE, `*global_scale` is an output.
+template <class T, class Walk>
+__global__ void __launch_bounds__(kThreads)
+    quantize(const typename T::Bits* __restrict__ x, uint2* __restrict__ data, uint8_t* __restrict__ scales,
+             float* __restrict__ global_scale, float scale, const Layout layout, uint32_t padding_groups) {
+  if (blockIdx.x < padding_groups) {
+    clear_padding_rows(scales, layout, uint64_t{blockIdx.x} * kThreads + threadIdx.x);
+    return;
+  }
+  const uint32_t group = blockIdx.x - padding_groups;
+  float g = scale == NVFP4_READ_SCALE ? *global_scale : scale;
+  Block<T> blocks[Walk::kBlocks];
+#pragma unroll
+  for (int i = 0; i < Walk::kBlocks; ++i) {
+    const uint64_t index = Walk::index(layout, group, i);
+    if (index < layout.blocks) Walk::load(blocks[i], x, layout, index);
+  }
+  if constexpr (Walk::kBlocks == 1) {
+    if (scale == NVFP4_FIND_SCALE) g = partial_global_scale<T>(x, layout.blocks * kBlock, 0, 1);
+  }
+  if (scale != NVFP4_READ_SCALE && group == 0 && threadIdx.x == 0) *global_scale = g;
+#pragma unroll
+  for (int i = 0; i < Walk::kBlocks; ++i) {
+    const uint64_t index = Walk::index(layout, group, i);
+    if (index < layout.blocks) store(blocks[i], index, g, data, scales, layout);
+  }
+}
+
+}  // namespace
+}  // namespace nvfp4
+
+int nvfp4_quantize(const void* x, float scale, int dtype, int64_t rows, int64_t cols, void* data,
+                   void* scales, float* global_scale, int format, void* stream) {
+  using namespace nvfp4;
+  if (rows < 0 || cols < 0 || cols % kBlock) return cudaErrorInvalidValue;
+  if (!aligned(data, 8) || !aligned(scales, 4)) return cudaErrorInvalidValue;
+  const Layout layout(rows, cols, format);
+  const bool padded = layout.swizzled && rows % kTileRows;
+  const uint64_t padding_groups = padded ? ceil_div(layout.tiles_across * kTileRows, kThreads) : 0;
+  return with_type(dtype, [&](auto type) {
+    using T = decltype(type);
+    if (scale == NVFP4_FIND_SCALE && rows * cols * sizeof(typename T::Bits) > kSingleGroupBytes) {
+      const int error = nvfp4_global_scale(x, dtype, rows * cols, global_scale, stream);
+      if (error) return static_cast<cudaError_t>(error);
+      scale = NVFP4_READ_SCALE;
+    }
+    const auto launch_walk = [&](auto walk) {
+      // An empty tensor still has a scale to write.
+      const uint64_t groups = padding_groups + max(walk.groups(layout), uint64_t{1});
+      return launch(quantize<T, decltype(walk)>, groups, kThreads, 0, stream,
+                    static_cast<const typename T::Bits*>(x), static_cast<uint2*>(data),
+                    static_cast<uint8_t*>(scales), global_scale, scale, layout, padding_groups);
+    };
+    if (format & NVFP4_TRANSPOSED_INPUT) return launch_walk(ColumnWalk{});
+    return layout.blocks > kManyBlocks ? launch_walk(RowWalk<2>{}) : launch_walk(RowWalk<1>{});
+  });
+}

@@ -1,0 +1,98 @@
+"""NVFP4 in plain torch: the definition that the kernels match bit for bit, and the CPU implementation.
+
+It runs on any device and checks no arguments. Every step is one float32 operation, rounded to nearest even.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._layout import BLOCK, E2M1_MAX, E4M3_MAX, Layout, data_shape, scales_shape, swizzle, unswizzle
+from ._tensor import QuantizedTensor
+
+_FLOAT32 = torch.finfo(torch.float32)
+_E4M3_NAN = 0x7F
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def _pieces(length: int, like: Tensor, values_each: int = BLOCK) -> list[slice]:
+    """Work goes in pieces, so that temporaries stay small, and on a CPU in its cache."""
+    step = (1 << 18 if like.is_cpu else 1 << 24) // values_each
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _divide(dividend: Tensor, divisor: float) -> Tensor:
+    # On CUDA, torch turns division by a Python number into a product with its reciprocal.
+    return dividend / dividend.new_full((), divisor)
+
+
+def encode_e2m1(values: Tensor) -> Tensor:
+    """The nearest code of each float32, ties to even, saturating, with the sign kept."""
+    size = values.abs().clamp_(max=E2M1_MAX)
+    # Values lie 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
+    code = torch.minimum((size * 2).round_(), size.round().add_(2))
+    code = torch.minimum(code, (size * 0.5).round_().add_(4))
+    return code.to(torch.uint8).add_(values.signbit().view(torch.uint8), alpha=8)
+
+
+def global_scale(x: Tensor) -> Tensor:
+    """The largest finite magnitude over 2688, and at least the smallest normal float32."""
+    values = x.detach().reshape(-1)
+    amax = values.new_zeros((), dtype=torch.float32)
+    for piece in _pieces(len(values), x, 1):
+        amax = torch.maximum(amax, values[piece].float().abs().nan_to_num_(nan=0.0, posinf=0.0).max())
+    return _divide(amax, E2M1_MAX * E4M3_MAX).clamp_(min=_FLOAT32.tiny)
+
+
+def quantize(
+    x: Tensor, scale: Tensor, hi_first: bool = False, layout: Layout = "swizzled"
+) -> QuantizedTensor:
+    """`x` in NVFP4, under the global scale `scale`."""
+    blocks = x.detach().reshape(x.numel() // BLOCK, BLOCK)
+    data = blocks.new_empty(data_shape(x.shape), dtype=torch.uint8)
+    scales = blocks.new_empty(scales_shape(x.shape, "linear"), dtype=torch.float8_e4m3fn)
+    block_data, block_scales = (
+        data.view(len(blocks), BLOCK // 2),
+        scales.view(len(blocks), 1).view(torch.uint8),
+    )
+    usable = (scale >= _FLOAT32.tiny) & (scale <= _FLOAT32.max)
+    g = torch.where(usable, scale.detach(), 1.0)
+    largest_encodable = usable.float() * _FLOAT32.max
+    for piece in _pieces(len(blocks), x):
+        values = blocks[piece].float()
+        amax = values.abs().amax(dim=1, keepdim=True)
+        encodable = amax <= largest_encodable
+        block_scale = (_divide(amax, E2M1_MAX) / g).clamp_(max=E4M3_MAX).to(torch.float8_e4m3fn)
+        step = g * block_scale.float()
+        factor = torch.where(step == 0, 0.0, step.reciprocal().clamp_(max=_FLOAT32.max))
+        codes = encode_e2m1(values * factor).mul_(encodable)
+        even, odd = codes[:, 0::2], codes[:, 1::2]
+        block_data[piece] = odd.add(even, alpha=16) if hi_first else even.add(odd, alpha=16)
+        block_scales[piece] = torch.where(encodable, block_scale.view(torch.uint8), _E4M3_NAN)
+    scales = swizzle(scales) if layout == "swizzled" else scales
+    return QuantizedTensor(data, scales, scale, hi_first=hi_first, layout=layout)
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """The values of `q`, rounded to `dtype` and held within its finite range."""
+    count = q.data.numel() * 2 // BLOCK
+    scales = unswizzle(q.scales, q.shape) if q.layout == "swizzled" else q.scales
+    block_data, block_scales = q.data.view(count, BLOCK // 2), scales.view(count, 1)
+    values = q.global_scale.new_tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)])
+    high_and_low = torch.cartesian_prod(values, values)
+    byte_values = high_and_low if q.hi_first else high_and_low.flip(1)
+    # One lookup of eight bytes is much faster than two of four.
+    table = byte_values.contiguous().view(torch.int64).view(256)
+    largest = torch.finfo(dtype).max
+    out = q.data.new_empty(q.shape, dtype=dtype)
+    for piece in _pieces(count, out):
+        decoded = table.index_select(0, block_data[piece].int().view(-1)).view(torch.float32).view(-1, BLOCK)
+        step = q.global_scale.detach() * block_scales[piece].float()
+        out.view(count, BLOCK)[piece] = decoded.mul_(step).clamp_(-largest, largest)
+    return out
+
+
+def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
+    """torch's linear layer on the dequantized weights."""
+    return torch.nn.functional.linear(x, dequantize(q, x.dtype), bias)
