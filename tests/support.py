@@ -1,0 +1,160 @@
+"""What several test files share."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import textwrap
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from hatch_cudaarch.binary import read_fatbins
+from hatch_cudaarch.build.host import find_host
+from hatch_cudaarch.build.selection import found_candidates
+from hatch_cudaarch.build.toolkit import describe_toolkit
+from hatch_cudaarch.cli import main
+
+ROOT = Path(__file__).resolve().parent.parent
+SITE = Path(sysconfig.get_path("purelib"))
+HOOK = "tool.hatch.build.hooks.cudaarch"
+KERNEL = """
+__global__ void fill(int* out) { *out = 7; }
+extern "C" int answer() { return 42; }
+"""
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+    def succeeded(self):
+        assert self.status == 0, self.text
+        return self
+
+    def refused(self, *words):
+        """It failed with a message of ours that holds all of `words`."""
+        assert self.status != 0, self.text
+        assert "hatch-cudaarch: " in self.text and "Traceback" not in self.text, self.text
+        for word in words:
+            assert word in self.text, self.text
+        return self
+
+
+def run(*command, cwd=None, **variables):
+    """A variable that is None is unset."""
+    env = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)
+
+
+def cli(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main(list(map(str, arguments)))
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def write(folder, files):
+    for name, text in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+    return folder
+
+
+def pyproject(settings, name="demo", requires=()):
+    return (
+        f"[build-system]\nrequires = {json.dumps(['hatchling', *requires])}\n"
+        'build-backend = "hatchling.build"\n'
+        f'[project]\nname = "{name}"\nversion = "1.0"\n{textwrap.dedent(settings)}\n'
+    )
+
+
+def library(settings="", module="demo._ops", sources='["csrc/*"]'):
+    return f'[{HOOK}.libraries."{module}"]\nsources = {sources}\n{textwrap.dedent(settings)}\n'
+
+
+def part(settings, module="demo._ops"):
+    return f'[[{HOOK}.libraries."{module}".parts]]\n{textwrap.dedent(settings)}\n'
+
+
+def project(folder, settings=None, files=None):
+    """The package `demo`; by default with one library of one kernel."""
+    files = {"csrc/kernel.cu": KERNEL} if files is None else files
+    return write(
+        folder, {"pyproject.toml": pyproject(settings or library()), "demo/__init__.py": "", **files}
+    )
+
+
+def build(folder, arches="9.0", **variables):
+    shutil.rmtree(folder / "dist", ignore_errors=True)
+    return python(
+        "-m", "hatchling", "build", "-t", "wheel", cwd=folder, TORCH_CUDA_ARCH_LIST=arches, **variables
+    )
+
+
+def wheel_in(folder):
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def unpack(wheel, folder):
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder)
+    return folder
+
+
+def built_site(folder, arches="9.0", **variables):
+    """Build the project, and unpack its wheel as an installer would."""
+    build(folder, arches, **variables).succeeded()
+    site = folder.with_name(folder.name + "-site")
+    shutil.rmtree(site, ignore_errors=True)
+    return unpack(wheel_in(folder / "dist"), site)
+
+
+def evaluate(site, expression, package="demo", **variables):
+    """An expression over the loader's names, in a new process."""
+    script = f"from {package}._cudaarch import *; print({expression})"
+    return python("-c", script, cwd=site, **variables)
+
+
+def images(path):
+    return [" ".join(map(str, sorted(fatbin.targets))) for fatbin in read_fatbins(path)]
+
+
+def default_toolkit():
+    return describe_toolkit(*found_candidates()[0], find_host())
+
+
+def toolkit_home(name):
+    """One of the other toolkits that scripts/test installs."""
+    folder = Path(sys.prefix, "toolkits", name)
+    if not folder.is_dir():
+        pytest.skip(f"scripts/test has not installed {name}")
+    return next(folder.glob("nvidia/cu*/bin"), folder / "bin").parent.resolve()
+
+
+def nvcc(source, output, *flags, home=None):
+    program = home / "bin/nvcc" if home else default_toolkit().nvcc
+    run(program, "-c", source, "-o", output, "-Xcompiler", "-fPIC", *flags).succeeded()
+    return output
+
+
+def gencode(*names):
+    return [f"-gencode=arch=compute_{name.partition('_')[2]},code={name}" for name in names]
