@@ -1,0 +1,27 @@
+"""Launches every kernel at awkward sizes, for compute-sanitizer. With --overrun it also reads too far."""
+
+import sys
+from itertools import product
+
+import cudaarch_nvfp4 as nvfp4
+import torch
+from nvfp4_helpers import DTYPES, FORMATS
+
+for dtype, storage_format, offset in product(DTYPES, FORMATS[::3], (0, 1)):
+    for rows, cols in [(1, 16), (129, 80), (300, 464)]:
+        x = torch.randn(offset + rows * cols).to(dtype).cuda()[offset:].view(rows, cols)
+        nvfp4.global_scale(x).cpu()
+        q = nvfp4.quantize(x, None, *storage_format)
+        q.to("cpu"), nvfp4.dequantize(q, dtype).cpu()
+        nvfp4.quantize(x.view(cols, rows).t(), None, *storage_format).to("cpu")
+
+WEIGHTS = [(5, 32), (130, 2208), (4001, 576), (9001, 160), (14401, 1216), (20001, 96), (30001, 64)]
+for index, (rows, cols) in enumerate(WEIGHTS):
+    q = nvfp4.quantize(torch.randn(rows, cols).cuda(), 0.01, layout="swizzled" if cols % 64 else "linear")
+    for batch in (3, 13, 33):
+        x, bias = (torch.randn(shape).to(DTYPES[index % 2]).cuda() for shape in ((batch, cols), rows))
+        nvfp4.linear(x, q, bias).cpu()
+
+if "--overrun" in sys.argv:
+    nvfp4._cuda._device(0).global_scale(x.data_ptr(), 0, x.numel() + 8, q.global_scale.data_ptr())
+    torch.cuda.synchronize()

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+FORMATS = [(hi_first, layout) for hi_first in (False, True) for layout in ("swizzled", "linear")]
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+each_format = pytest.mark.parametrize(("hi_first", "layout"), FORMATS)
+
+
+def assert_same_bits(actual, expected):
+    """Zeros must agree in sign; NaNs need only be in the same places."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    actual, expected = actual.detach(), expected.detach().to(actual.device)
+    if actual.element_size() > 1:
+        assert torch.equal(actual.isnan(), expected.isnan())
+        actual, expected = (torch.where(t.isnan(), 0, t) for t in (actual, expected))
+    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[actual.element_size()]
+    assert torch.equal(actual.view(integer), expected.view(integer))
+
+
+def assert_same_quantized(actual, expected):
+    assert (actual.hi_first, actual.layout) == (expected.hi_first, expected.layout)
+    for name in ("global_scale", "scales", "data"):
+        assert_same_bits(getattr(actual, name), getattr(expected, name))
+
+
+def relative_error(actual, exact):
+    return float((actual.detach().double() - exact.detach().double()).norm() / exact.detach().double().norm())
+
+
+def hard_values(dtype):
+    """Rows of 16: every 16-bit pattern among like values, among unlike ones and alone; ties; extremes."""
+    every = torch.arange(-(1 << 15), 1 << 15).short()
+    if dtype == torch.float32:
+        patterns = (every.int() << 16 | torch.randint(1 << 16, every.shape).int()).view(dtype)
+    else:
+        patterns = every.view(dtype)
+    alone = torch.zeros(len(patterns), 16, dtype=dtype)
+    alone[torch.arange(len(patterns)), torch.arange(len(patterns)) % 16] = patterns
+    # Beside a 6, and under a global scale of 1, a value is rounded exactly as it stands.
+    ties = (torch.arange(-24, 25) / 4).to(dtype)
+    near = [ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1), patterns[patterns.abs() <= 6]]
+    beside_six = torch.cat(near)[:, None].repeat(1, 16)
+    beside_six[:, 5] = 6
+    scales = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    scale_ties = (3 * (scales[1:] + scales[:-1])).to(dtype)[:, None].repeat(1, 16)
+    extremes = torch.tensor([torch.finfo(dtype).max, torch.finfo(dtype).tiny, 0.0, -0.0], dtype=dtype)
+    parts = [patterns, patterns[torch.randperm(len(patterns))], alone, beside_six, scale_ties]
+    return torch.cat([part.view(-1, 16) for part in (*parts, extremes.repeat_interleave(16))])

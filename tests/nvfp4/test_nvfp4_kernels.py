@@ -1,0 +1,256 @@
+"""The conversion kernels, against the reference on the CPU. These need a GPU."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import cudaarch_nvfp4 as nvfp4
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nvfp4_helpers import (
+    DTYPES,
+    FORMATS,
+    assert_same_bits,
+    assert_same_quantized,
+    each_dtype,
+    each_format,
+    hard_values,
+)
+
+pytestmark = pytest.mark.usefixtures("cuda")
+
+
+def check(x, *arguments):
+    actual, expected = nvfp4.quantize(x, *arguments), nvfp4.quantize(x.cpu(), *arguments)
+    assert_same_quantized(actual, expected)
+    assert_same_bits(nvfp4.dequantize(actual, x.dtype), nvfp4.dequantize(expected, x.dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize("g", [None, 1.0, 0.0137, 2.0**-126, 1e-20, 26.0, 3e35])
+def test_every_bit_pattern(dtype, g):
+    check(hard_values(dtype).cuda(), g)
+
+
+@each_dtype
+@each_format
+@pytest.mark.parametrize("g", [1.0, 0.37, 1e-40, 1e36])
+def test_every_code_under_every_scale(dtype, hi_first, layout, g):
+    every = torch.arange(256, dtype=torch.uint8)
+    scales = every[:, None].repeat(1, 32).view(torch.float8_e4m3fn)
+    q = nvfp4.QuantizedTensor(
+        every.repeat(256, 1), scales, torch.tensor(g), hi_first=hi_first, layout="linear"
+    )
+    q = q.repack(layout=layout)
+    assert_same_bits(nvfp4.dequantize(q.to("cuda"), dtype), nvfp4.dequantize(q, dtype))
+
+
+@each_dtype
+@each_format
+@pytest.mark.parametrize(
+    "shape",
+    [(16,), (1, 4096), (129, 80), (3, 5, 7, 48), (1000, 464), (5000, 16), (0, 32), (4, 0), (2, 0, 16)],
+    ids=str,
+)
+def test_shapes(dtype, hi_first, layout, shape):
+    check(torch.randn(shape, dtype=dtype, device="cuda"), None, hi_first, layout)
+
+
+def test_any_shape_at_any_alignment():
+    @settings(max_examples=100, derandomize=True, deadline=None, database=None)
+    @given(
+        st.integers(1, 300),
+        st.integers(1, 70),
+        st.integers(0, 8),
+        st.sampled_from(DTYPES),
+        st.sampled_from(FORMATS),
+    )
+    def run(rows, blocks, offset, dtype, storage_format):
+        storage = torch.randn(offset + rows * blocks * 16, dtype=dtype, device="cuda")
+        check(storage[offset:].view(rows, -1), None, *storage_format)
+
+    run()
+
+
+@each_dtype
+def test_strided(dtype):
+    x = torch.randn(96, 160, dtype=dtype, device="cuda")
+    for view in (x.t(), x[:, 3:67], x[::2, ::2], x[:1].expand(5, -1), x.view(4, 24, 160).transpose(0, 1)):
+        check(view)
+        assert_same_bits(nvfp4.global_scale(view), nvfp4.global_scale(view.cpu()))
+
+
+@each_dtype
+@each_format
+@pytest.mark.parametrize("shape", [(2, 16), (33, 144), (129, 80), (1000, 2064)], ids=str)
+def test_transposed(dtype, hi_first, layout, shape):
+    check(torch.randn(shape[::-1], dtype=dtype, device="cuda").t(), None, hi_first, layout)
+
+
+@each_dtype
+@pytest.mark.parametrize("count", [1, 5, 23, 4099, 70_001, 9_000_003])
+def test_global_scale_sees_both_ends_and_nothing_beyond(dtype, count):
+    for offset in (1, 3, 8):
+        for peak in (0, count // 2, count - 1):
+            storage = torch.full((count + 24,), 9999.0, dtype=dtype, device="cuda")
+            x = storage[offset : offset + count].fill_(1.0)
+            x[peak] = -42.0
+            assert nvfp4.global_scale(x) == 42 / 2688
+
+
+def test_misaligned_codes():
+    q = nvfp4.quantize(torch.randn(8, 64, device="cuda"))
+    data = torch.cat([q.data.new_zeros(1), q.data.view(-1)])[1:].view_as(q.data)
+    moved = nvfp4.QuantizedTensor(data, q.scales, q.global_scale, hi_first=False, layout="swizzled")
+    assert_same_bits(nvfp4.dequantize(moved), nvfp4.dequantize(q))
+
+
+@pytest.mark.parametrize("shape", [(1, 16), (127, 80), (128, 48), (130, 4096 + 16)], ids=str)
+def test_padding_is_written_in_a_dirty_buffer(shape, monkeypatch):
+    buffers = []
+
+    def dirty(sizes, strides, dtype):
+        buffers.append(torch.empty_strided(sizes, strides, dtype=dtype, device="cuda"))
+        buffers[-1].view(-1).view(torch.uint8).fill_(0x7F)
+        return buffers[-1]
+
+    x = torch.randn(shape)
+    monkeypatch.setattr(nvfp4._cuda._device(0), "empty", dirty)
+    q = nvfp4.quantize(x.cuda())
+    assert any(buffer is q.scales for buffer in buffers)
+    assert_same_quantized(q, nvfp4.quantize(x))
+
+
+@pytest.mark.parametrize("g", [0.0, -1.0, 1e-40, float("inf"), float("nan")])
+def test_a_bad_scale_on_the_device_poisons_all_but_zeros(g):
+    x = torch.stack([torch.zeros(16), torch.ones(16)])
+    q = nvfp4.quantize(x.cuda(), torch.tensor(g, device="cuda"), layout="linear")
+    assert q.scales.view(torch.uint8).tolist() == [[0], [0x7F]]
+    assert_same_quantized(q, nvfp4.reference.quantize(x, torch.tensor(g), layout="linear"))
+
+
+@pytest.mark.parametrize(("rows", "cols"), [((1 << 20) + 3, 4096 + 16), (1, (1 << 32) + 48)])
+def test_more_than_2_to_the_32_elements(rows, cols):
+    if torch.cuda.mem_get_info()[0] < 40e9:
+        pytest.skip("needs 40 GB of free GPU memory")
+    layout = "swizzled" if rows > 1 else "linear"
+    x = torch.randn(rows, cols, dtype=torch.bfloat16, device="cuda")
+    x[-1, -1] = 42.0
+    q = nvfp4.quantize(x, layout=layout)
+    assert q.global_scale == 42 / 2688
+    assert_same_quantized(q, nvfp4.reference.quantize(x, q.global_scale, layout=layout))
+    if rows > 1:
+        assert_same_quantized(nvfp4.quantize(x.t().contiguous().t()), q)
+    del x
+    assert torch.equal(nvfp4.dequantize(q), nvfp4.reference.dequantize(q))
+
+
+def every_operation(x):
+    q = nvfp4.quantize(x)
+    scales = (0.01, torch.tensor(0.01), nvfp4.global_scale(x))
+    given_scales = [nvfp4.dequantize(nvfp4.quantize(x, scale)) for scale in scales]
+    return [nvfp4.dequantize(q), nvfp4.linear(x[:3], q), nvfp4.linear(x, q), *given_scales]
+
+
+def assert_all_same(actual, expected):
+    for pair in zip(actual, expected, strict=True):
+        assert_same_bits(*pair)
+
+
+def test_work_is_queued_on_the_current_stream_without_waiting():
+    source = torch.randn(512, 512, dtype=torch.bfloat16, device="cuda")
+    expected = every_operation(source)
+    x = torch.zeros_like(source)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        every_operation(x)  # fills this stream's memory pool: cudaMalloc may wait
+        torch.cuda._sleep(1 << 30)
+        x.copy_(source)
+        actual = every_operation(x)
+        assert not stream.query()
+    stream.synchronize()
+    assert_all_same(actual, expected)
+
+
+@pytest.mark.parametrize("rows", [16, 512])
+def test_cuda_graph_follows_new_input(rows):
+    x = torch.full((rows, 512), 100.0, dtype=torch.bfloat16, device="cuda")
+    every_operation(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = every_operation(x)
+    graph.replay()
+    x.normal_()
+    graph.replay()
+    assert_all_same(actual, every_operation(x))
+
+
+def test_the_first_call_may_be_inside_a_capture():
+    program = """
+import torch, cudaarch_nvfp4 as nvfp4
+assert not torch.cuda.is_initialized()
+x = torch.ones(40, 4096, dtype=torch.bfloat16, device="cuda")
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    out = nvfp4.dequantize(nvfp4.quantize(x))
+graph.replay()
+assert torch.equal(out, x)
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_from_a_new_thread():
+    x, results = torch.randn(256, 256, dtype=torch.float16, device="cuda"), []
+    thread = threading.Thread(target=lambda: results.extend(every_operation(x)))
+    thread.start()
+    thread.join()
+    assert_all_same(results, every_operation(x))
+
+
+def test_the_tensors_device_is_used_and_the_current_one_kept():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = torch.randn(256, 256, dtype=torch.float16)
+    actual = every_operation(x.to("cuda:1"))
+    assert torch.cuda.current_device() == 0
+    assert actual[0].device.index == 1
+    assert_same_bits(actual[0], every_operation(x.to("cuda:0"))[0])
+
+
+def sanitize(tool, *arguments):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    program = [sys.executable, Path(__file__).with_name("nvfp4_exercise.py"), *arguments]
+    # Without torch's memory pool each tensor is an allocation, whose ends the sanitizer knows.
+    variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", *program]
+    return subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_is_clean(tool):
+    done = sanitize(tool)
+    assert done.returncode == 0 and "0 errors" in done.stdout, done.stdout[:3000] + done.stderr
+
+
+def test_compute_sanitizer_would_see_an_overrun():
+    assert "Invalid __global__ read" in sanitize("memcheck", "--overrun").stdout
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_memory_is_the_outputs_alone(offset, transposed):
+    def requested(operation, argument):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        result = operation(argument)
+        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == result.nbytes
+        return result
+
+    x = torch.randn(offset + 1008 * 1024, dtype=torch.bfloat16, device="cuda")[offset:].view(1008, 1024)
+    x = x.t() if transposed else x
+    requested(nvfp4.global_scale, x)
+    requested(nvfp4.dequantize, requested(nvfp4.quantize, x))

@@ -1,0 +1,142 @@
+"""linear and scaled_mm."""
+
+from dataclasses import replace
+
+import cudaarch_nvfp4 as nvfp4
+import pytest
+import torch
+from cudaarch_nvfp4 import _tensor_cores
+from nvfp4_helpers import FORMATS, assert_same_bits, each_dtype, each_format, relative_error
+from torch.nn import functional
+
+each_16_bit_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+def check_linear(x, q, bias=None):
+    """No more than twice F.linear's error, whether the exact weights are taken as rounded or not."""
+    actual, rounded = nvfp4.linear(x, q, bias), nvfp4.dequantize(q, x.dtype)
+    baseline = functional.linear(x, rounded, bias)
+    assert (actual.shape, actual.dtype) == (baseline.shape, baseline.dtype)
+    for weight in (nvfp4.dequantize(q, torch.float32), rounded):
+        exact = functional.linear(x.double(), weight.double(), None if bias is None else bias.double())
+        assert relative_error(actual, exact) <= 2 * relative_error(baseline, exact)
+
+
+@each_dtype
+@each_format
+def test_linear_in_each_format(device, dtype, hi_first, layout):
+    q = nvfp4.quantize(torch.randn(200, 1216, device=device), None, hi_first, layout)
+    check_linear(
+        torch.randn(2, 3, 1216, device=device).to(dtype), q, torch.randn(200, device=device).to(dtype)
+    )
+
+
+@each_16_bit_dtype
+@pytest.mark.parametrize("rows", [1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 100, 128, 129, 256])
+def test_linear_in_each_shape(cuda, dtype, rows):
+    shapes = [(300, 16), (257, 32), (384, 96), (1000, 464), (513, 1056), (4096, 4096)]
+    shapes += [(8000, 2240), (9000, 1728), (14400, 2240), (20000, 1216), (30000, 1728)]  # each kind of launch
+    for index, shape in enumerate(shapes):
+        q = nvfp4.quantize(torch.randn(shape, device=cuda) * 0.02, None, *FORMATS[(index + rows) % 4])
+        bias = torch.randn(shape[0], dtype=dtype, device=cuda) if rows % 2 else None
+        check_linear(torch.randn(rows, shape[1], dtype=dtype, device=cuda), q, bias)
+
+
+@each_16_bit_dtype
+@pytest.mark.parametrize("hi_first", [False, True])
+def test_linear_picks_out_every_code_under_every_scale(device, dtype, hi_first):
+    scales = (
+        torch.arange(256, dtype=torch.uint8, device=device)[:, None].repeat(1, 4).view(torch.float8_e4m3fn)
+    )
+    codes = torch.arange(64, dtype=torch.uint8, device=device) * 7 % 16
+    data = (codes[0::2] | codes[1::2] << 4).repeat(256, 1)
+    q = nvfp4.QuantizedTensor(data, scales, torch.ones((), device=device), hi_first=hi_first, layout="linear")
+    picked = nvfp4.linear(torch.eye(64, dtype=dtype, device=device), q)
+    torch.testing.assert_close(picked, nvfp4.dequantize(q, dtype).t(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("weights", "inputs"), [(1e-30, 1e30), (1e30, 1e-25), (1e-15, 1e-15), (1e15, 1e15)])
+def test_linear_far_from_one(device, weights, inputs):
+    q = nvfp4.quantize(torch.randn(128, 256, device=device) * weights)
+    check_linear(torch.randn(4, 256, dtype=torch.bfloat16, device=device) * inputs, q)
+
+
+def test_linear_with_odd_views(device):
+    q = nvfp4.quantize(torch.randn(128, 64, device=device))
+    values = torch.randn(64 * 65, dtype=torch.bfloat16, device=device)
+    for x in (values[1:257].view(4, 64), values.view(64, 65).t(), values[:64], values[:64].expand(3, 64)):
+        check_linear(x, q, values[1:257:2])
+
+
+@pytest.mark.parametrize(("rows", "n", "k"), [(0, 32, 64), (3, 0, 64), (3, 32, 0)])
+def test_linear_of_nothing(device, rows, n, k):
+    x, weight, bias = (
+        torch.ones(shape, dtype=torch.bfloat16, device=device) for shape in ((rows, k), (n, k), n)
+    )
+    assert_same_bits(nvfp4.linear(x, nvfp4.quantize(weight), bias), functional.linear(x, weight, bias))
+
+
+def test_nan_reaches_only_its_own_row_and_column(device):
+    weight, x = torch.randn(130, 96, device=device), torch.randn(5, 96, dtype=torch.bfloat16, device=device)
+    weight[7, 90] = x[3, 0] = float("nan")
+    q = nvfp4.quantize(weight)
+    real = nvfp4.quantize(torch.ones_like(weight)).scales.view(torch.uint8) != 0
+    q = replace(q, scales=torch.where(real, q.scales.view(torch.uint8), 0x7F).view(q.scales.dtype))
+    expected = (torch.arange(5)[:, None] == 3) | (torch.arange(130) == 7)
+    assert torch.equal(nvfp4.linear(x, q).isnan().cpu(), expected)
+
+
+def test_few_rows_never_make_wide_weights(cuda):
+    if not nvfp4._cuda._device(0).has_linear:
+        pytest.skip("this build has no 16-bit tensor-core code for this GPU")
+    q = nvfp4.quantize(torch.randn(2048, 2048, device=cuda))
+    x = torch.randn(16, 2048, dtype=torch.bfloat16, device=cuda)
+    torch.cuda.reset_peak_memory_stats()
+    out = nvfp4.linear(x, q)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert all(torch.equal(nvfp4.linear(x, q), out) for _ in range(20))
+
+
+def test_linear_follows_autocast(device):
+    q = nvfp4.quantize(torch.randn(32, 64, device=device))
+    x, bias = torch.randn(2, 64, device=device), torch.randn(32, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        actual = nvfp4.linear(x, q, bias)
+    assert_same_bits(actual, nvfp4.linear(x.bfloat16(), q, bias.bfloat16()))
+
+
+@each_format
+def test_scaled_mm(device, hi_first, layout):
+    a = nvfp4.quantize(torch.randn(2, 70, 96, device=device), None, hi_first, layout)
+    b, bias = nvfp4.quantize(torch.randn(48, 96, device=device)), torch.randn(48, device=device).bfloat16()
+    if device == "cuda" and not _tensor_cores.available(0):
+        with pytest.raises(RuntimeError, match=r"needs FP4 tensor cores, and .+ has none: use linear"):
+            nvfp4.scaled_mm(a, b, bias)
+        return
+    exact = functional.linear(*(nvfp4.dequantize(q, torch.float32) for q in (a, b)), bias.float())
+    assert relative_error(nvfp4.scaled_mm(a, b, bias), exact) < 2**-8
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("b_format", FORMATS, ids=str)
+@each_format
+def test_operands_given_to_torch_mean_the_right_product(monkeypatch, dtype, b_format, hi_first, layout):
+    """Without FP4 tensor cores: torch checks the call on meta tensors, and torchao reads the operands."""
+    mx_formats = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+
+    def read(data, scales, g):
+        return mx_formats.NVFP4Tensor(
+            data.view(torch.uint8), scales, 16, torch.float32, g.view(()), is_swizzled_scales=True
+        ).dequantize()
+
+    def stand_in(a, b, scale_a, scale_b, bias, output_dtype, **_):
+        assert bias is None or output_dtype != torch.float32  # a rule of torch's CUDA code alone
+        out = read(a, *scale_a) @ read(b.t(), *scale_b).t()
+        return (out if bias is None else out + bias).to(output_dtype)
+
+    a = nvfp4.quantize(torch.randn(2, 70, 96), None, hi_first, layout)
+    b, bias = nvfp4.quantize(torch.randn(48, 96) * 9, None, *b_format), torch.randn(48).to(dtype) * 50
+    assert _tensor_cores.call_torch(a.to("meta"), b.to("meta"), bias.to("meta"), dtype).shape == (2, 70, 48)
+    monkeypatch.setattr(functional, "scaled_mm", stand_in)
+    actual = _tensor_cores.call_torch(a, b, bias, dtype)
+    assert relative_error(actual, nvfp4.scaled_mm(a, b, bias, dtype)) < 8 * torch.finfo(dtype).eps
