@@ -1,0 +1,105 @@
+"""The same sources, set up for each builder."""
+
+from __future__ import annotations
+
+import json
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from hatch_cudaarch import format_targets, resolve
+from hatch_cudaarch.build.torch_install import require_torch
+
+HEAVY = """
+#include <torch/extension.h>
+__global__ void scale(float* x, float by) { x[threadIdx.x] *= by; }
+void run(at::Tensor x) { scale<<<1, 32>>>(x.data_ptr<float>(), 2.0f); }
+PYBIND11_MODULE(_ops, m) { m.def("run", &run); }
+"""
+LIGHT = """
+#include <cuda_fp16.h>
+template <int Width>
+__global__ void blur_NUMBER(const __half* in, __half* out) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < Width; ++i) sum += __half2float(in[threadIdx.x + i]) * __expf(-i * NUMBER.f);
+  out[threadIdx.x] = __float2half(sum);
+}
+void run_NUMBER(const __half* in, __half* out) {
+  blur_NUMBER<4><<<1, 32>>>(in, out);
+  blur_NUMBER<16><<<1, 32>>>(in, out);
+  blur_NUMBER<64><<<1, 32>>>(in, out);
+}
+"""
+SOURCES = {
+    "heavy": {"ops.cu": HEAVY},
+    "many": {f"blur_{number}.cu": LIGHT.replace("NUMBER", str(number)) for number in range(1, 25)},
+}
+METADATA = '[project]\nname = "bench"\nversion = "1"\n'
+
+
+class Setup(NamedTuple):
+    backend: str
+    files: dict[str, str]
+
+
+def hook(sources: list[str], arches: str, launcher: str) -> Setup:
+    table = '[tool.hatch.build.hooks.cudaarch.libraries."bench._ops"]\nbinding = "torch"\n'
+    return Setup("hatchling.build", {"pyproject.toml": f"{METADATA}{table}sources = {json.dumps(sources)}\n"})
+
+
+def cpp_extension(sources: list[str], arches: str, launcher: str, flags: tuple[str, ...] = ()) -> Setup:
+    script = f"""
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CUDAExtension
+flags = {{"cxx": ["-O3"], "nvcc": {["-O3", *flags]!r}}}
+extension = CUDAExtension("bench._ops", {sources!r}, extra_compile_args=flags)
+setup(name="bench", packages=["bench"], ext_modules=[extension], cmdclass={{"build_ext": BuildExtension}})
+"""
+    return Setup("setuptools.build_meta", {"setup.py": script})
+
+
+def cpp_extension_threads(sources: list[str], arches: str, launcher: str) -> Setup:
+    return cpp_extension(sources, arches, launcher, ("--threads", "4"))
+
+
+def scikit_build(sources: list[str], arches: str, launcher: str) -> Setup:
+    """With torch's folders given outright, which spares CMake the seconds of find_package(Torch)."""
+    torch = require_torch("bench._ops")
+    includes = " ".join(f'"{folder}"' for folder in [*torch.include_dirs, sysconfig.get_path("include")])
+    libraries = " ".join(f'"{torch.root}/lib/lib{name}.so"' for name in ("c10", "torch_cpu", "torch_python"))
+    lists = f"""
+cmake_minimum_required(VERSION 3.25)
+set(CMAKE_CUDA_ARCHITECTURES "{format_targets(resolve(arches), "cmake")}")
+set(CMAKE_CUDA_COMPILER_LAUNCHER {launcher})
+project(bench CUDA)
+add_library(_ops MODULE {" ".join(sources)})
+target_include_directories(_ops SYSTEM PRIVATE {includes})
+target_compile_options(_ops PRIVATE -std=c++{torch.cxx_standard} {" ".join(torch.nvcc_flags)})
+target_link_libraries(_ops PRIVATE {libraries})
+install(TARGETS _ops DESTINATION bench)
+"""
+    settings = METADATA + '[tool.scikit-build]\nbuild-dir = "build"\n'
+    return Setup("scikit_build_core.build", {"pyproject.toml": settings, "CMakeLists.txt": lists})
+
+
+# Each with the compiler cache that it runs under, if any.
+BUILDERS = {
+    "hatch-cudaarch": (hook, ""),
+    "cpp_extension": (cpp_extension, ""),
+    "cpp_extension+threads": (cpp_extension_threads, ""),
+    "scikit-build-core": (scikit_build, ""),
+    "scikit-build-core+ccache": (scikit_build, "ccache"),
+    "scikit-build-core+sccache": (scikit_build, "sccache"),
+}
+
+
+def create(folder: Path, builder: str, workload: str, arches: str) -> str:
+    """Write the project, and return its build backend."""
+    sources = {f"csrc/{name}": text for name, text in SOURCES[workload].items()}
+    make, launcher = BUILDERS[builder]
+    setup = make(list(sources), arches, launcher)
+    for name, text in {**sources, **setup.files, "bench/__init__.py": ""}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return setup.backend

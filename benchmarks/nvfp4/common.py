@@ -1,0 +1,32 @@
+"""What the NVFP4 benchmarks share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from cudaarch_nvfp4 import _timing
+from torch import Tensor
+
+
+def gpu_microseconds(operation: Callable[[_timing.Input], object], inputs: Sequence[_timing.Input]) -> float:
+    """A measurement that starts from rest: one that follows heavy work or a large free reads slow."""
+    torch.cuda.empty_cache()
+    time.sleep(0.15)
+    return _timing.gpu_microseconds(operation, inputs)
+
+
+def cold_copies(tensor: Tensor, nbytes: int | None = None) -> list[Tensor]:
+    """Enough copies to defeat the L2 cache, for an operation that touches `nbytes` of each."""
+    return [tensor.clone() for _ in range(_timing.copies_to_exceed_cache(nbytes or tensor.nbytes))]
+
+
+def table_row(*cells: object) -> None:
+    print("|", " | ".join(f"{c:.1f}" if isinstance(c, float) else str(c) for c in cells), "|", flush=True)
+
+
+def heading(title: str, *columns: str) -> None:
+    print(f"\n{title} ({torch.cuda.get_device_name()}, torch {torch.__version__})\n")
+    table_row(*columns)
+    print("|---" * len(columns) + "|")
