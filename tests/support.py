@@ -52,6 +52,10 @@ class Result(NamedTuple):
         return self
 
 
+def refused_early(result, *words):
+    assert "to compile" not in result.refused(*words).text
+
+
 def run(*command, cwd=None, **variables):
     """A variable that is None is unset."""
     env = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}

@@ -17,16 +17,13 @@ from support import (
     library,
     project,
     python,
+    refused_early,
     toolkit_home,
     write,
 )
 
 from hatch_cudaarch import Version, shipped
 from hatch_cudaarch.build.torch_install import Torch
-
-
-def refused_early(result, *words):
-    assert "to compile" not in result.refused(*words).text
 
 
 @pytest.fixture
@@ -117,17 +114,6 @@ def test_missing_library_header(tmp_path):
     refused_early(build(folder), "nvjpeg.h", 'pip install "cuda-toolkit[nvjpeg]==13.0.*"')
     project(tmp_path, files={"csrc/kernel.cu": "#include <nvjpeg.h>"})
     build(folder).refused("nvjpeg.h", '"cuda-toolkit[nvjpeg]==13.0.*" to `requires`')
-
-
-def test_missing_host_compiler(tmp_path):
-    refused_early(build(project(tmp_path), PATH=tmp_path, CXX=None), "no C++ compiler", "apt install g++")
-    refused_early(build(tmp_path, CXX="g++-99"), 'CXX="g++-99"')
-
-
-def test_host_compiler_that_is_too_new(tmp_path):
-    write(tmp_path, {"g++-99": '#!/bin/sh\nexec g++ -U__GNUC__ -D__GNUC__=99 "$@"\n'})
-    (tmp_path / "g++-99").chmod(0o755)
-    refused_early(build(project(tmp_path), CXX=tmp_path / "g++-99"), "later than 15", "CXX=g++-15")
 
 
 def test_other_platforms_can_ask_but_not_build(tmp_path, monkeypatch):

@@ -6,15 +6,18 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CudaArchError
+from ..runtime import Version
 from .process import ask
 
 INSTALL_HINT = "install one (`apt install g++`, `dnf install gcc-c++`), or set CXX to it"
 # These would only cache what the hook caches already, and nvcc cannot call through them.
 _LAUNCHERS = ("ccache", "sccache")
+_PROGRAMS = {"gcc": "g++", "clang": "clang++"}
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,32 @@ class HostCompiler:
     flags: tuple[str, ...]
     """Those that came with it, as in CXX="g++ -pthread"."""
     banner: str
+    family: str
+    major: int
     include_dirs: tuple[Path, ...]
     """Its own, with those of CPATH and the like."""
+    variable: str | None
+    """The one with which the user chose it."""
 
     @property
     def is_gcc(self) -> bool:
-        return self.banner.startswith("gcc")
+        return self.family == "gcc"
+
+    def and_older(self) -> Iterator[HostCompiler]:
+        """Itself, and unless the user chose it, the earlier releases that are installed beside it."""
+        yield self
+        for major in () if self.variable else range(self.major - 1, 0, -1):
+            if path := shutil.which(f"{_PROGRAMS[self.family]}-{major}"):
+                yield _describe(Path(path).absolute())
+
+    def too_new(self, cuda: Version, newest: int) -> CudaArchError:
+        program = f"{_PROGRAMS[self.family]}-{newest}"
+        package = program.replace("clang++", "clang")
+        return CudaArchError(
+            f"CUDA {cuda} does not support the host compiler {self}",
+            f"it takes no {self.family} later than {newest}",
+            f"install that (`apt install {package}`) and set {self.variable or 'CXX'}={program}",
+        )
 
     def find(self, kind: str, name: str) -> Path | None:
         """Where the compiler finds a "prog" or a "file"."""
@@ -55,19 +78,19 @@ def find_host(*variables: str) -> HostCompiler:
         words = [value] if Path(value).exists() else words_of(variable)
         name, *flags = words[1:] if len(words) > 1 and Path(words[0]).name in _LAUNCHERS else words
         if path := shutil.which(Path(name, "g++") if Path(name).is_dir() else name):
-            return _describe(Path(path).absolute(), tuple(flags))
+            return _describe(Path(path).absolute(), tuple(flags), variable)
         raise CudaArchError(f'the C++ compiler {variable}="{value}" does not exist', INSTALL_HINT)
     if path := next(filter(None, map(shutil.which, ("g++", "c++", "clang++"))), None):
-        return _describe(Path(path).absolute(), ())
+        return _describe(Path(path).absolute())
     raise CudaArchError("no C++ compiler was found, and nvcc needs one", INSTALL_HINT)
 
 
-def _describe(path: Path, flags: tuple[str, ...]) -> HostCompiler:
+def _describe(path: Path, flags: tuple[str, ...] = (), variable: str | None = None) -> HostCompiler:
     answer = ask([path, *flags, "-E", "-v", "-x", "c++", os.devnull])
-    banner = re.search(r"(gcc|clang) version \S+", answer.text)
+    banner = re.search(r"(gcc|clang) version ([0-9]+)\S*", answer.text)
     search_list = re.search(r"search starts here:\n(.*)End of search list", answer.text, re.DOTALL)
     if not (answer.ok and banner and search_list):
         last_words = answer.text.strip().splitlines()[-3:]
         raise CudaArchError(f"{path} is not a working gcc or clang for C++", *last_words, INSTALL_HINT)
     folders = (Path(line[1:]) for line in search_list[1].splitlines() if line.startswith(" "))
-    return HostCompiler(path, flags, banner[0], tuple(folders))
+    return HostCompiler(path, flags, banner[0], banner[1], int(banner[2]), tuple(folders), variable)

@@ -14,6 +14,15 @@ from ..runtime import Version
 
 # The wheels of earlier releases hold ptxas, but no nvcc.
 FIRST_WITH_NVCC = Version(13, 0)
+# From each release's crt/host_config.h, which is not yet here when pip must be told what to bring.
+NEWEST_HOSTS = {
+    Version(13, 0): {"gcc": 15, "clang": 20},
+    Version(13, 1): {"gcc": 15, "clang": 21},
+    Version(13, 2): {"gcc": 15, "clang": 21},
+    Version(13, 3): {"gcc": 15, "clang": 21},
+    Version(13, 4): {"gcc": 16, "clang": 22},
+    Version(13, 5): {"gcc": 16, "clang": 22},
+}
 COMPILER_EXTRAS = ("nvcc", "cccl", "cudart", "crt", "nvvm")
 BROUGHT_BY_TORCH = ("cublas", "cufft", "curand", "cusolver", "cusparse", "nvjitlink", "nvrtc")
 

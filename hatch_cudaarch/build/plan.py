@@ -40,9 +40,7 @@ class Plan(NamedTuple):
     def targets(self) -> set[Target]:
         return {target for library in self.libraries for part in library.parts for target in part.targets}
 
-    def describe(self, toolkit: str) -> Iterator[str]:
-        yield f'request: "{self.request.text}" (from {self.request.source})'
-        yield f"toolkit: {toolkit}"
+    def describe(self) -> Iterator[str]:
         for library, parts in self.libraries:
             for part, targets, omitted in parts:
                 label = f"  part {part.name}" if part.name else f"{library.module} ({library.binding})"

@@ -41,7 +41,12 @@ class Selection:
 
     def describe(self) -> Iterator[str]:
         from_pip = nvidia_wheels.requirement(self.cuda, nvidia_wheels.COMPILER_EXTRAS)
-        return self.plan.describe(str(self.toolkit or f"none here fits, so pip will bring {from_pip}"))
+        request = self.plan.request
+        yield f'request: "{request.text}" (from {request.source})'
+        yield f"toolkit: {self.toolkit or f'none here fits, so pip will bring {from_pip}'}"
+        if self.toolkit:
+            yield f"compiler: {self.toolkit.host}"
+        yield from self.plan.describe()
 
 
 def check_platform() -> None:
@@ -104,7 +109,7 @@ def select(config: Config, request: Request) -> Selection:
                 return selector.use(toolkit)
         except CudaArchError as refusal:
             refusals[place] = refusal
-    return selector.from_pip(versions, tuple(refusals.values()))
+    return selector.from_pip(host, versions, tuple(refusals.values()))
 
 
 @dataclass
@@ -122,20 +127,30 @@ class _Selector:
                 f"{toolkit} lacks {' '.join(map(str, sorted(unknown)))}, whatever the registry says",
                 "use a newer toolkit, or mend min-cuda in the registry: see `hatch-cudaarch check`",
             )
-        flags = [word for variable in FLAG_VARIABLES for word in words_of(variable)]
-        flags += [flag for library in self.config.libraries for flag in library.nvcc_flags]
-        if not any(flag.lstrip("-") == _ALLOW_ANY_HOST for flag in flags):
-            toolkit.check_host()
+        if not self._allows_any_host():
+            toolkit = toolkit.with_supported_host()
         return Selection(plan, toolkit.version, toolkit, self.torch)
 
-    def from_pip(self, found: list[Version], refusals: tuple[CudaArchError, ...]) -> Selection:
+    def from_pip(
+        self, host: HostCompiler, found: list[Version], refusals: tuple[CudaArchError, ...]
+    ) -> Selection:
         """The oldest release that will do: its PTX suits the most drivers."""
         releases = self._pip_releases()
+        oldest_host = 0 if self._allows_any_host() else min(each.major for each in host.and_older())
+        objection = None
         for release in releases:
             try:
-                return Selection(self._plan(release, f"CUDA {release}"), release, None, self.torch, refusals)
+                plan = self._plan(release, f"CUDA {release}")
             except CudaArchError:
                 continue
+            newest = nvidia_wheels.NEWEST_HOSTS.get(release, {}).get(host.family)
+            if newest and oldest_host > newest:
+                objection = host.too_new(release, newest)
+            # A release that is not recorded may not exist, so it is never asked for to suit a compiler.
+            elif newest or not objection:
+                return Selection(plan, release, None, self.torch, refusals)
+        if objection:
+            raise objection
         # No release will do. Speak of the one that the user has, or else would have got.
         nearest = next(iter([*found, *releases]), nvidia_wheels.FIRST_WITH_NVCC)
         try:
@@ -147,6 +162,11 @@ class _Selector:
             advice = "pip has no toolkit that fits: install one (conda-forge has cuda-nvcc) and set CUDA_HOME"
             raise CudaArchError(error.headline, *error.details, advice)
         raise error
+
+    def _allows_any_host(self) -> bool:
+        flags = [word for variable in FLAG_VARIABLES for word in words_of(variable)]
+        flags += [flag for library in self.config.libraries for flag in library.nvcc_flags]
+        return any(flag.lstrip("-") == _ALLOW_ANY_HOST for flag in flags)
 
     def _pip_releases(self) -> list[Version]:
         # torch pins its own release of the toolkit's wheels, and a second pin must agree with it.

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -139,30 +139,22 @@ class Toolkit:
             releases["the runtime (cudart)"] = str(_runtime_in(header.parent))
         return releases
 
-    def check_host(self) -> None:
+    def with_supported_host(self) -> Toolkit:
+        """With an older host compiler, where the default one is too new and such a one is installed."""
+        if not (objection := self._objection_to(self.host)):
+            return self
+        for host in self.host.and_older():
+            if not self._objection_to(host):
+                return replace(self, host=host)
+        raise objection
+
+    def _objection_to(self, host: HostCompiler) -> CudaArchError | None:
         """Let the toolkit's own header judge the compiler."""
-        header = self.header("crt/host_config.h")
-        answer = ask(
-            [
-                self.host.path,
-                *self.host.flags,
-                "-E",
-                "-x",
-                "c++",
-                "-D__CUDACC__",
-                str(header),
-                "-o",
-                os.devnull,
-            ]
-        )
-        if verdict := re.search(r"unsupported \w+ version!.*?(!|\. )", answer.text):
-            limit = re.search(r"later than ([0-9]+)", verdict[0])
-            older = f"g++-{limit[1]}" if limit else "g++"
-            raise CudaArchError(
-                f"CUDA {self.version} does not support the host compiler {self.host}",
-                verdict[0],
-                f"install one it does (`apt install {older}`) and set CXX={older}, or use a newer toolkit",
-            )
+        options = ["-E", "-x", "c++", "-D__CUDACC__", "-o", os.devnull]
+        answer = ask([host.path, *host.flags, *options, str(self.header("crt/host_config.h"))])
+        if limit := re.search(r"unsupported \w+ version!.*?(later|less) than ([0-9]+)", answer.text):
+            return host.too_new(self.version, int(limit[2]) - (limit[1] == "less"))
+        return None
 
     def _remedy(self) -> str:
         """The command that makes this toolkit whole."""

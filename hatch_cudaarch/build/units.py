@@ -14,6 +14,7 @@ from urllib.parse import quote
 from ..arches.formats import gencode_flags
 from ..arches.model import Registry
 from ..runtime import Target
+from . import glibc
 from .bindings import Binding
 from .dependencies import extra_include_dirs
 from .host import HostCompiler, words_of
@@ -99,10 +100,18 @@ class Unit:
     def host(self) -> HostCompiler:
         return self.context.toolkit.host if self.is_cuda else self.context.host
 
+    @property
+    def glibc_wrapper(self) -> str | None:
+        return glibc.wrapper_header(self.context.toolkit.version) if self.is_cuda else None
+
     def prepare(self, folder: Path) -> list[str]:
         """Write what the command reads into `folder`, and return the command."""
         folder.mkdir()
         (folder / HEADER_NAME).write_text(self.header, encoding="utf-8")
+        if self.glibc_wrapper:
+            wrapper = folder / "glibc" / glibc.WRAPPED_HEADER
+            wrapper.parent.mkdir(parents=True)
+            wrapper.write_text(self.glibc_wrapper, encoding="utf-8")
         # nvcc splits its options at commas and pastes them into shell lines; a response file is spared both.
         flags = [
             *self.host_flags(folder),
@@ -118,6 +127,7 @@ class Unit:
         runtime = context.toolkit.runtime_root
         # nvcc adds its own folders, after these.
         system_dirs = [*([] if self.is_cuda else context.toolkit.include_dirs), *context.system_dirs.values()]
+        system_dirs += [folder / "glibc"] if self.glibc_wrapper else []
         # Else the static variables of inline functions are shared with every other copy in the process.
         private_statics = context.library.binding == "c" and self.host.is_gcc and self.language != "c"
         return [

@@ -104,7 +104,7 @@ class _Doctor:
                     }
                     self.data["toolkits"].append(entry)
                     toolkit.check_parts()
-                    toolkit.check_host()
+                    toolkit.with_supported_host()
         self.rows += [("toolkit", text) for text in found.values() or ["none"]]
 
     def _request(self) -> Request:
@@ -123,6 +123,8 @@ class _Doctor:
         self.rows.append(
             ("would use", str(toolkit or f"CUDA {selection.cuda}, which pip brings into the build"))
         )
+        if toolkit:
+            self.rows.append(("", f"with {toolkit.host}"))
         with self._noting():
             check_driver(selection.cuda, f"CUDA {selection.cuda}")
         compatibility = self._config.registry.compatibility(selection.cuda)
