@@ -146,11 +146,16 @@ def default_toolkit():
     return describe_toolkit(*found_candidates()[0], find_host())
 
 
-def toolkit_home(name):
-    """One of the other toolkits that scripts/test installs."""
+def other_release(name):
+    """One of the other toolkits, or the other torch, that scripts/test installs."""
     folder = Path(sys.prefix, "toolkits", name)
     if not folder.is_dir():
         pytest.skip(f"scripts/test has not installed {name}")
+    return folder
+
+
+def toolkit_home(name):
+    folder = other_release(name)
     return next(folder.glob("nvidia/cu*/bin"), folder / "bin").parent.resolve()
 
 

@@ -182,7 +182,7 @@ def test_link_without_stubs_or_unversioned_names(tmp_path, machine):
     site = built_site(
         project(tmp_path / "project", library('link = ["cuda", "cublasLt"]'), {"csrc/a.cpp": source})
     )
-    assert "Requires-Dist: cuda-toolkit[cublas]==13.*" in (site / "demo-1.0.dist-info/METADATA").read_text()
+    assert "Requires-Dist: nvidia-cublas==13.*" in (site / "demo-1.0.dist-info/METADATA").read_text()
     dynamic = run("readelf", "-d", site / "demo/_ops.cuda.so").out
     assert re.findall(r"path: \[(.*)\]", dynamic) == ["$ORIGIN/../nvidia/cu13/lib"]
     assert "[libcuda.so.1]" in dynamic

@@ -112,9 +112,15 @@ def test_pip_brings_the_toolkit_where_there_is_none(checkout, tmp_path):
 
 
 def test_pip_brings_the_rest_of_a_toolkit_that_a_requirement_pins(plugin, tmp_path):
-    """As torch does."""
-    source = "#include <nvrtc.h>\nstatic_assert(CUDART_VERSION == 13000);\n"
-    settings = pyproject(library('link = ["nvrtc"]'), requires=[plugin, "cuda-toolkit[cudart]==13.0.*"])
+    """As torch does, which from 2.15 also brings some parts in other releases than that toolkit's."""
+    source = """
+        #include <cuda/std/version>
+        #include <nvjpeg.h>
+        #include <nvrtc.h>
+        static_assert(CUDART_VERSION == 13000 && CCCL_MINOR_VERSION == 1 && NVJPEG_VER_MINOR == 1);
+    """
+    pins = ["cuda-toolkit[cudart]==13.0.*", "nvidia-cuda-cccl==13.1.*", "nvidia-nvjpeg==13.1.*"]
+    settings = pyproject(library('link = ["nvrtc", "nvjpeg"]'), requires=[plugin, *pins])
     files = {
         "pyproject.toml": settings,
         "csrc/k.cu": source + KERNEL,

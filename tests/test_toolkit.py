@@ -1,10 +1,13 @@
 """Choosing a toolkit, and naming what is wrong with it before anything compiles."""
 
+import importlib.metadata
 import json
 import os
 import shutil
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version as PackageVersion
 from support import (
     HOOK,
     SITE,
@@ -15,6 +18,7 @@ from support import (
     evaluate,
     images,
     library,
+    other_release,
     project,
     python,
     refused_early,
@@ -23,6 +27,7 @@ from support import (
 )
 
 from hatch_cudaarch import Version, shipped
+from hatch_cudaarch.build.nvidia_wheels import LIBRARIES, runtime_requirement
 from hatch_cudaarch.build.torch_install import Torch
 
 
@@ -116,6 +121,19 @@ def test_missing_library_header(tmp_path):
     build(folder).refused("nvjpeg.h", '"cuda-toolkit[nvjpeg]==13.0.*" to `requires`')
 
 
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_wheel_requires_the_package_that_the_toolkit_has_in_any_release_of_the_major(name):
+    component = LIBRARIES[name]
+    ours = Requirement(runtime_requirement(component, Version(13, 0)))
+    (pinned,) = (
+        each
+        for each in map(Requirement, importlib.metadata.requires("cuda-toolkit"))
+        if each.name == ours.name and each.marker.evaluate({"extra": component.extra})
+    )
+    oldest = min((each.version.removesuffix(".*") for each in pinned.specifier), key=PackageVersion)
+    assert oldest in ours.specifier and f"{oldest.partition('.')[0]}.99" in ours.specifier
+
+
 def test_other_platforms_can_ask_but_not_build(tmp_path, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "ppc64le")
     assert cli("resolve", "9.0").out == "sm_90\n"
@@ -131,6 +149,22 @@ def test_unsuitable_torch(tmp_path, cuda, words):
     refused_early(
         build(project(tmp_path / "project", library('binding = "torch"')), PYTHONPATH=other), *words
     )
+
+
+def test_the_newest_torch(tmp_path):
+    source = """
+        #include <c10/cuda/CUDAStream.h>
+        #include <torch/version.h>
+        static_assert(TORCH_VERSION_MINOR == 16 && __cplusplus == 202002L && __CUDA_NO_HALF_OPERATORS__);
+        __global__ void kernel() {}
+        void launch() { kernel<<<1, 1, 0, c10::cuda::getCurrentCUDAStream()>>>(); }
+    """
+    settings = library('binding = "torch"\nlink = ["curand"]')
+    folder = project(tmp_path / "project", settings, {"csrc/k.cu": source})
+    site = built_site(folder, PYTHONPATH=other_release("torch-2.16"))
+    metadata = (site / "demo-1.0.dist-info/METADATA").read_text()
+    # That torch brings no cuRAND.
+    assert "Requires-Dist: torch==2.16.*" in metadata and "Requires-Dist: nvidia-curand==10.*" in metadata
 
 
 def test_a_torch_with_several_abis_gives_its_flags(tmp_path, monkeypatch):
@@ -159,7 +193,7 @@ def test_cuda_12_from_conda(tmp_path):
     home = toolkit_home("12.9")
     site = built_site(folder, "7.0;12.1", CUDA_HOME=home)
     assert images(site / "demo/_ops.cuda.so") == ["sm_70 sm_121a"]
-    assert "cuda-toolkit[nvrtc]==12.*" in (site / "demo-1.0.dist-info/METADATA").read_text()
+    assert "nvidia-cuda-nvrtc-cu12" in (site / "demo-1.0.dist-info/METADATA").read_text()
     # Where that requirement puts the library.
     (site / "nvidia/cuda_nvrtc").mkdir(parents=True)
     (site / "nvidia/cuda_nvrtc/lib").symlink_to(next(home.glob("targets/*/lib")))

@@ -7,6 +7,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from ..errors import CudaArchError
+from ..runtime import Version
 from . import nvidia_wheels
 from .bindings import TORCH_COMPONENTS
 from .config import Config
@@ -22,9 +23,9 @@ def linked_components(library: Library) -> dict[str, Component]:
     return runtime | {name: LIBRARIES[name] for name in library.link if name in LIBRARIES}
 
 
-def shared_library(name: str, toolkit: Toolkit) -> Path | None:
+def shared_library(name: str, cuda: Version, toolkit: Toolkit | None) -> Path | None:
     """By the name that the dynamic linker will look for. pip's wheels have no other."""
-    folders = [*toolkit.library_dirs, *nvidia_wheels.installed_folders(toolkit.version, "lib")]
+    folders = [*(toolkit.library_dirs if toolkit else []), *nvidia_wheels.installed_folders(cuda, "lib")]
     files = (path for folder in folders for path in folder.glob(f"lib{name}.so.*") if len(path.suffixes) == 2)
     return next(files, None)
 
@@ -38,7 +39,7 @@ def extra_include_dirs(toolkit: Toolkit) -> list[Path]:
 def missing_files(selection: Selection) -> dict[str, str]:
     """Each header or library that is needed and not there, and the extra that brings it."""
     toolkit = selection.toolkit
-    folders = extra_include_dirs(toolkit) if toolkit else []
+    folders = nvidia_wheels.installed_folders(selection.cuda, "include")
     missing = {}
     for library, _ in selection.plan.built_libraries:
         linked = linked_components(library)
@@ -48,7 +49,7 @@ def missing_files(selection: Selection) -> dict[str, str]:
             if not in_toolkit and not any((folder / component.header).is_file() for folder in folders):
                 missing[component.header] = component.extra
         for name, component in linked.items():
-            if not (toolkit and shared_library(name, toolkit)):
+            if not shared_library(name, selection.cuda, toolkit):
                 missing[f"lib{name}.so"] = component.extra
     return missing
 
@@ -74,8 +75,6 @@ def wheel_requirements(config: Config, selection: Selection) -> list[str]:
     """What the installed wheel needs in order to load."""
     libraries = [planned.library for planned in selection.plan.built_libraries]
     requirements = list(config.requirements)
-    # Any release of the major will do, which leaves torch free to pin its own.
-    extras = [LIBRARIES[name].extra for library in libraries for name in library.link if name in LIBRARIES]
     if (torch := selection.torch) and any(library.binding == "torch" for library in libraries):
         for declared in map(Requirement, config.project.requirements):
             applies = declared.name.lower() == "torch" and (not declared.marker or declared.marker.evaluate())
@@ -85,7 +84,6 @@ def wheel_requirements(config: Config, selection: Selection) -> list[str]:
                     "put the same requirement in `requires` of [build-system]",
                 )
         requirements.append(f"torch=={torch.release}.*")
-        extras = [extra for extra in extras if extra not in nvidia_wheels.BROUGHT_BY_TORCH]
-    if extras:
-        requirements.append(nvidia_wheels.requirement(selection.cuda.major, extras))
+    linked = (LIBRARIES[name] for library in libraries for name in library.link if name in LIBRARIES)
+    requirements += (nvidia_wheels.runtime_requirement(component, selection.cuda) for component in linked)
     return list(dict.fromkeys(requirements))

@@ -26,7 +26,7 @@ def installed_dependencies(context: Context) -> dict[Path, str]:
     return {
         path: f"{nvidia_wheels.folder_of(component, cuda)}/lib/{path.name}"
         for name, component in linked_components(context.library).items()
-        if (path := shared_library(name, context.toolkit))
+        if (path := shared_library(name, cuda, context.toolkit))
     }
 
 

@@ -24,25 +24,26 @@ NEWEST_HOSTS = {
     Version(13, 5): {"gcc": 16, "clang": 22},
 }
 COMPILER_EXTRAS = ("nvcc", "cccl", "cudart", "crt", "nvvm")
-BROUGHT_BY_TORCH = ("cublas", "cufft", "curand", "cusolver", "cusparse", "nvjitlink", "nvrtc")
 
 
 class Component(NamedTuple):
     extra: str
     """Of the cuda-toolkit metapackage, which pins a matched set."""
     header: str
-    old_folder: str
-    """Under nvidia/, before all of a major release shared one folder."""
+    stem: str
+    """Of its package's name, and its folder under nvidia/ before all of a major release shared one."""
+    major_in_13: int = 13
+    """Some libraries are numbered on their own."""
 
 
 LIBRARIES = {
     "cublas": Component("cublas", "cublas_v2.h", "cublas"),
     "cublasLt": Component("cublas", "cublasLt.h", "cublas"),
-    "cufft": Component("cufft", "cufft.h", "cufft"),
-    "cufile": Component("cufile", "cufile.h", "cufile"),
-    "curand": Component("curand", "curand.h", "curand"),
-    "cusolver": Component("cusolver", "cusolverDn.h", "cusolver"),
-    "cusparse": Component("cusparse", "cusparse.h", "cusparse"),
+    "cufft": Component("cufft", "cufft.h", "cufft", 12),
+    "cufile": Component("cufile", "cufile.h", "cufile", 1),
+    "curand": Component("curand", "curand.h", "curand", 10),
+    "cusolver": Component("cusolver", "cusolverDn.h", "cusolver", 12),
+    "cusparse": Component("cusparse", "cusparse.h", "cusparse", 12),
     "nvJitLink": Component("nvjitlink", "nvJitLink.h", "nvjitlink"),
     "nvjpeg": Component("nvjpeg", "nvjpeg.h", "nvjpeg"),
     "nvrtc": Component("nvrtc", "nvrtc.h", "cuda_nvrtc"),
@@ -58,12 +59,20 @@ def requirement(release: Version | int, extras: Iterable[str]) -> str:
     return f"cuda-toolkit[{','.join(dict.fromkeys(extras))}]=={release}.*"
 
 
+def runtime_requirement(component: Component, cuda: Version) -> str:
+    """Any release for this major. The metapackage pins one, and torch may pin another beside it."""
+    package = f"nvidia-{component.stem.replace('_', '-')}"
+    by_major = {12: f"{package}-cu12", 13: f"{package}=={component.major_in_13}.*"}
+    return by_major.get(cuda.major) or requirement(cuda.major, [component.extra])
+
+
 def for_frontend(release: Version, extras: Sequence[str]) -> list[str]:
     """pip ignores the extras of a package that a build has already, as it has this one with torch.
 
-    So then the packages that those extras stand for are asked for by name.
+    So then the packages that those extras stand for are asked for by name, except those that are here:
+    torch brings some in other releases than the metapackage pins, and pip replaces none.
     """
-    installed = next(iter(importlib.metadata.distributions(name="cuda-toolkit")), None)
+    installed = _distribution("cuda-toolkit")
     have = installed and Version(*map(int, installed.version.split(".")[:2]))
     # Libraries may be of any release of the major; the compiler is of the one that was chosen.
     if not installed or not have or have.major != release.major or (have != release and "nvcc" in extras):
@@ -72,6 +81,7 @@ def for_frontend(release: Version, extras: Sequence[str]) -> list[str]:
         f"{each.name}{each.specifier}"
         for each in map(Requirement, installed.requires or [])
         if each.marker and any(each.marker.evaluate({"extra": extra}) for extra in extras)
+        if not _distribution(each.name)
     )
     return list(dict.fromkeys(wanted))
 
@@ -82,7 +92,7 @@ def install_command(release: Version | int, extras: Iterable[str]) -> str:
 
 def folder_of(component: Component, cuda: Version) -> str:
     """Relative to site-packages."""
-    return f"nvidia/cu{cuda.major}" if cuda >= FIRST_WITH_NVCC else f"nvidia/{component.old_folder}"
+    return f"nvidia/cu{cuda.major}" if cuda >= FIRST_WITH_NVCC else f"nvidia/{component.stem}"
 
 
 def installed_folders(cuda: Version, kind: str) -> list[Path]:
@@ -98,6 +108,10 @@ def installed_compilers() -> list[Path]:
 def extra_for_header(header: str) -> str | None:
     """The extra that brings a header such as curand_kernel.h."""
     return next((component.extra for name, component in LIBRARIES.items() if header.startswith(name)), None)
+
+
+def _distribution(name: str) -> importlib.metadata.Distribution | None:
+    return next(iter(importlib.metadata.distributions(name=name)), None)
 
 
 def _sites() -> list[Path]:

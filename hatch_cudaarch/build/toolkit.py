@@ -59,12 +59,22 @@ class Toolkit:
         return matching[0] if self.is_from_pip and matching and matching[0] != self.root else None
 
     @cached_property
+    def cccl_dirs(self) -> list[Path]:
+        """CCCL's headers, if not beside nvcc: torch's requirements put them in the first of those folders."""
+        if not self.is_from_pip or (self.root / "include/cccl").is_dir():
+            return []
+        found = (
+            folder for folder in installed_folders(self.version, "include") if (folder / "cccl").is_dir()
+        )
+        return next(([folder, folder / "cccl"] for folder in found), [])
+
+    @cached_property
     def include_dirs(self) -> list[Path]:
         words = shlex.split(
             " ".join(self.variables.get(name, "") for name in ("INCLUDES", "SYSTEM_INCLUDES"))
         )
         own = [Path(word.removeprefix("-I")).resolve() for word in words if word != "-isystem"]
-        return [self.runtime_root / "include", *own] if self.runtime_root else own
+        return [*([self.runtime_root / "include"] if self.runtime_root else []), *own, *self.cccl_dirs]
 
     @cached_property
     def library_dirs(self) -> list[Path]:

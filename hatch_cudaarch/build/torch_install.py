@@ -33,7 +33,7 @@ class Torch:
 
     @property
     def cxx_standard(self) -> int:
-        return int(self._setting(r"CXX_STANDARD ([0-9]+)", "share/cmake/Torch/TorchConfig.cmake"))
+        return int(self._setting(r"-std=c\+\+([0-9]+)", "utils/cpp_extension.py"))
 
     @property
     def nvcc_flags(self) -> list[str]:

@@ -67,6 +67,7 @@ class Context:
                 (".", self.library.base.resolve()),
                 ("cuda", f"{self.toolkit.variables['_HERE_']}/.."),
                 ("cuda", self.toolkit.root),
+                *(("cuda-cccl", folder) for folder in self.toolkit.cccl_dirs[:1]),
                 *([("cudart", self.toolkit.runtime_root)] if self.toolkit.runtime_root else []),
                 *outside,
                 *self.system_dirs.items(),
@@ -124,10 +125,6 @@ class Unit:
 
     def host_flags(self, folder: Path) -> list[str]:
         context = self.context
-        runtime = context.toolkit.runtime_root
-        # nvcc adds its own folders, after these.
-        system_dirs = [*([] if self.is_cuda else context.toolkit.include_dirs), *context.system_dirs.values()]
-        system_dirs += [folder / "glibc"] if self.glibc_wrapper else []
         # Else the static variables of inline functions are shared with every other copy in the process.
         private_statics = context.library.binding == "c" and self.host.is_gcc and self.language != "c"
         return [
@@ -138,9 +135,22 @@ class Unit:
             *(["--param=ggc-min-heapsize=2097152"] if context.binding.torch and self.host.is_gcc else []),
             *context.binding.host_flags,
             *("-include", str(folder / HEADER_NAME)),
-            *(f"-I{path}" for path in context.own_dirs),
-            *([f"-I{runtime}/include"] if self.is_cuda and runtime else []),
-            *(word for path in system_dirs for word in ("-isystem", str(path))),
+            *self._include_flags(folder),
+        ]
+
+    def _include_flags(self, folder: Path) -> list[str]:
+        """nvcc adds its own folders, after these."""
+        context, toolkit = self.context, self.context.toolkit
+        runtime = [toolkit.runtime_root / "include"] if self.is_cuda and toolkit.runtime_root else []
+        system_dirs = [
+            *(toolkit.cccl_dirs if self.is_cuda else toolkit.include_dirs),
+            *context.system_dirs.values(),
+            *([folder / "glibc"] if self.glibc_wrapper else []),
+        ]
+        return [
+            *(f"-I{path}" for path in [*context.own_dirs, *runtime]),
+            # A folder that is given both ways counts as a system one, and would come after nvcc's.
+            *(word for path in system_dirs if path not in runtime for word in ("-isystem", str(path))),
         ]
 
     def command(self, folder: Path) -> list[str]:
