@@ -398,8 +398,16 @@ def _open(name: str) -> Any:
             return importlib.import_module(library["module"])
         return ctypes.CDLL(str(Path(__file__).parent / library["file"]))
     except (OSError, ImportError) as error:
-        remedy = "install the package again with its dependencies"
-        raise LoadError(f"cannot load {library['module']}: {error}", driver().problem or remedy) from error
+        raise LoadError(f"cannot load {library['module']}: {error}", _load_remedy(error)) from error
+
+
+def _load_remedy(error: Exception) -> str:
+    if "libcuda.so" in str(error) and driver().problem:
+        return driver().problem
+    # By name, since uv installs from source without the requirements that a build hook adds.
+    if requirements := " ".join(f'"{each}"' for each in manifest()["requirements"]):
+        return f"install what it needs: pip install {requirements}"
+    return "install the package again with its dependencies"
 
 
 def _import_torch(module: str, built_with: Mapping[str, str]) -> None:

@@ -190,6 +190,16 @@ def test_link_without_stubs_or_unversioned_names(tmp_path, machine):
     assert evaluate(site, calls, **machine("9.0", cuda=13010)).out == "13 13010\n"
 
 
+def test_the_loader_names_a_requirement_that_is_not_installed(tmp_path):
+    source = '#include <curand.h>\nextern "C" int version(int* out) { return curandGetVersion(out); }'
+    site = built_site(project(tmp_path / "project", library('link = ["curand"]'), {"csrc/a.cpp": source}))
+    # Under a name that no system has, so that it is missing on any machine.
+    file = site / "demo/_ops.cuda.so"
+    file.write_bytes(file.read_bytes().replace(b"libcurand.so.10", b"libcurand.so.99"))
+    message = evaluate(site, "load('_ops')", CUDA_VISIBLE_DEVICES="").err
+    assert "libcurand.so.99" in message and 'pip install "nvidia-curand==10.*"' in message
+
+
 PYBIND = """
     #include <omp.h>
     #include <pybind11/pybind11.h>

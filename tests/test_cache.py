@@ -223,7 +223,7 @@ def test_size_limit_drops_what_was_used_longest_ago(tmp_path):
 
 
 def test_settings(monkeypatch):
-    monkeypatch.setenv("HATCH_CUDAARCH_CACHE_SIZE", "1.5 GiB")
+    monkeypatch.setenv("HATCH_CUDAARCH_CACHE_SIZE", '"1.5 GiB"\r')
     assert open_store().limit == 3 << 29
     monkeypatch.setenv("HATCH_CUDAARCH_CACHE_SIZE", "5")
     with pytest.raises(CudaArchError, match="unit"):

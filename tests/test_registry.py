@@ -85,7 +85,7 @@ def test_overlay_as_people_save_it(overlay, text):
 
 def test_overlay_from_the_environment_or_before_the_command(overlay, monkeypatch):
     assert cli("--registry", overlay(FUTURE), "resolve", "Future").out == "sm_130 compute_130\n"
-    monkeypatch.setenv("HATCH_CUDAARCH_REGISTRY", str(overlay(FUTURE)))
+    monkeypatch.setenv("HATCH_CUDAARCH_REGISTRY", f'"{overlay(FUTURE)}"')
     assert ca.arch("13.0").generation == "Future"
 
 

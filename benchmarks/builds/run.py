@@ -42,7 +42,7 @@ def measure(builder: str, workload: str, arches: str, toolkit: Toolkit) -> str:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         # The others link -lcudart, a name that pip's toolkit lacks.
-        (work / "libcudart.so").symlink_to(str(shared_library("cudart", toolkit)))
+        (work / "libcudart.so").symlink_to(str(shared_library("cudart", toolkit.version, toolkit)))
         env = os.environ | {
             "LIBRARY_PATH": os.pathsep.join(map(str, [work, *toolkit.library_dirs])),
             "CUDA_HOME": str(toolkit.root),

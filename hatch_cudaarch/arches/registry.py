@@ -12,6 +12,7 @@ from .. import shipped
 from ..errors import CudaArchError, suggest
 from ..runtime import SUFFIXES, Version
 from ..tables import Table, read_toml
+from ..variables import setting
 from .model import Arch, Feature, Registry, Suffix, check_features
 
 FORMAT = 1
@@ -39,7 +40,7 @@ SECTION_KEYS = {
 
 def load_registry(*overlays: str | os.PathLike[str], project_overlay: Path | None = None) -> Registry:
     """The registry, overlaid in turn by the project's file, HATCH_CUDAARCH_REGISTRY and `overlays`."""
-    paths = [shipped.REGISTRY, project_overlay, os.environ.get(OVERLAY_VARIABLE, "").strip(), *overlays]
+    paths = [shipped.REGISTRY, project_overlay, setting(OVERLAY_VARIABLE), *overlays]
     sections: dict[str, dict[str, Table]] = {section: {} for section in SECTION_KEYS}
     for path in filter(None, paths):
         for section, name, entry in _entries(Path(path).expanduser()):

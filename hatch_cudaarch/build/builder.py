@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 import shutil
 import sysconfig
@@ -16,6 +15,7 @@ from .. import shipped
 from ..arches.request import Request, find_request
 from ..errors import CudaArchError
 from ..runtime import MANIFEST_NAME
+from ..variables import setting
 from .bindings import binding_of
 from .config import Config
 from .dependencies import complete_toolkit, missing_extras, wheel_requirements
@@ -24,7 +24,6 @@ from .library import Library
 from .linker import installed_dependencies
 from .manifest import Artifact, library_entry, manifest_text
 from .nvidia_wheels import for_frontend
-from .process import setting
 from .runner import Runner
 from .selection import Selection, select
 from .units import Context
@@ -67,14 +66,14 @@ def build(config: Config, work: Path, report: Callable[[str], None]) -> Built:
     _stage_bundled(config, staged)
     if is_skipped():
         report(f"{SKIP_VARIABLE} is set: nothing is compiled")
-        _stage_loaders(config, staged, None, None, {})
+        _stage_loaders(config, staged, None, None, list(config.requirements), {})
         return Built(_files_in(staged), list(config.requirements), None)
 
     selection = select_for(config)
     toolkit = complete_toolkit(selection)
     report("\n".join(selection.describe()))
     requirements = wheel_requirements(config, selection)
-    host = find_host("CXX") if os.environ.get("CXX", "").strip() else toolkit.host
+    host = find_host("CXX") if setting("CXX") else toolkit.host
     outputs = {}
     for plan in selection.plan.built_libraries:
         context = Context(plan, binding_of(plan.library, selection.torch), toolkit, host)
@@ -94,7 +93,7 @@ def build(config: Config, work: Path, report: Callable[[str], None]) -> Built:
         plan.library.module: library_entry(plan, artifacts.get(plan.library.module, Artifact()))
         for plan in selection.plan.libraries
     }
-    _stage_loaders(config, staged, selection.plan.request, toolkit.full_version, entries)
+    _stage_loaders(config, staged, selection.plan.request, toolkit.full_version, requirements, entries)
     report(f"verified against the plan: {', '.join(artifacts) or 'nothing was built'}")
     return Built(_files_in(staged), requirements, _tag(context.library for context in outputs.values()))
 
@@ -114,7 +113,12 @@ def _stage_bundled(config: Config, staged: Path) -> None:
 
 
 def _stage_loaders(
-    config: Config, staged: Path, request: Request | None, toolkit: str | None, entries: dict[str, Any]
+    config: Config,
+    staged: Path,
+    request: Request | None,
+    toolkit: str | None,
+    requirements: list[str],
+    entries: dict[str, Any],
 ) -> None:
     by_package: dict[str, dict[str, Any]] = {}
     for library in config.libraries:
@@ -125,7 +129,7 @@ def _stage_loaders(
         folder = _folder(staged, package)
         shutil.copyfile(shipped.RUNTIME, folder / LOADER_NAME)
         (folder / MANIFEST_NAME).write_text(
-            manifest_text(config, request, toolkit, libraries), encoding="utf-8"
+            manifest_text(config, request, toolkit, requirements, libraries), encoding="utf-8"
         )
 
 

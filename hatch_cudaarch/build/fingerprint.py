@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import shipped
-from .host import HostCompiler, words_of
+from ..variables import words_of
+from .host import HostCompiler
 from .process import ask
 from .toolkit import FLAG_VARIABLES, Toolkit
 from .units import Context, Unit

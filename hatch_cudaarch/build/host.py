@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from ..errors import CudaArchError
 from ..runtime import Version
+from ..variables import setting, words_of
 from .process import ask
 
 INSTALL_HINT = "install one (`apt install g++`, `dnf install gcc-c++`), or set CXX to it"
@@ -63,17 +63,10 @@ class HostCompiler:
         return f"{self.banner} ({self.path})"
 
 
-def words_of(variable: str) -> list[str]:
-    try:
-        return shlex.split(os.environ.get(variable, ""))
-    except ValueError as error:
-        raise CudaArchError(f"cannot read {variable}={os.environ[variable]!r}: {error}") from None
-
-
 def find_host(*variables: str) -> HostCompiler:
     """The compiler that the first set variable names, or else the one on PATH."""
     for variable in variables:
-        if not (value := os.environ.get(variable, "").strip()):
+        if not (value := setting(variable)):
             continue
         words = [value] if Path(value).exists() else words_of(variable)
         name, *flags = words[1:] if len(words) > 1 and Path(words[0]).name in _LAUNCHERS else words

@@ -16,6 +16,7 @@ from ..arches.request import Group, parse_request
 from ..errors import CudaArchError, raise_together, suggest
 from ..runtime import Needs, Version
 from ..tables import Table, is_scalar
+from ..variables import setting
 
 BINDINGS = ("c", "python", "torch")
 LANGUAGES = {".cu": "cuda", ".cpp": "c++", ".cc": "c++", ".cxx": "c++", ".c": "c"}
@@ -164,7 +165,7 @@ def _sources(table: Table, pattern: str, base: Path) -> list[str]:
 
 def _include_dir(table: Table, name: str, base: Path) -> Path:
     def variable(match: re.Match[str]) -> str:
-        if not (value := os.environ.get(match[1] or match[2])):
+        if not (value := setting(match[1] or match[2])):
             raise table.error(
                 "include-dirs", f'has "{name}", and {match[1] or match[2]} is not set', "export it"
             )

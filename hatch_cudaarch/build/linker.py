@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import CudaArchError
+from ..variables import words_of
 from . import nvidia_wheels
 from .dependencies import linked_components, shared_library
-from .host import words_of
 from .pool import Pool, at_once
 from .process import tool_environment
 from .units import Context

@@ -46,7 +46,11 @@ def library_entry(plan: LibraryPlan, artifact: Artifact) -> dict[str, Any]:
 
 
 def manifest_text(
-    config: Config, request: Request | None, toolkit: str | None, libraries: Mapping[str, Any]
+    config: Config,
+    request: Request | None,
+    toolkit: str | None,
+    requirements: list[str],
+    libraries: Mapping[str, Any],
 ) -> str:
     """With no request, the build was skipped."""
     content = {
@@ -56,6 +60,7 @@ def manifest_text(
         "request": request
         and {"text": request.text, "source": request.source, "items": list(map(str, request.items))},
         "toolkit": toolkit,
+        "requirements": requirements,
         "libraries": libraries,
         "features": list(config.registry.features),
         "arches": {str(capability): _arch_entry(arch) for capability, arch in config.registry.arches.items()},

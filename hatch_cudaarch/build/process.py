@@ -1,4 +1,4 @@
-"""Read this process's environment, and ask a tool a short question."""
+"""Ask a tool a short question."""
 
 from __future__ import annotations
 
@@ -14,11 +14,6 @@ from ..errors import CudaArchError
 class Answer(NamedTuple):
     ok: bool
     text: str
-
-
-def setting(variable: str) -> str:
-    """A variable's value, without the spaces and quotes that an env file leaves around it."""
-    return os.environ.get(variable, "").strip().strip("\"'")
 
 
 def tool_environment(**variables: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import CudaArchError
-from .process import setting
+from ..variables import setting
 
 ROOT = Path("/")
 

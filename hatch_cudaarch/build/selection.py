@@ -13,11 +13,11 @@ from typing import NamedTuple
 from ..arches.request import Request
 from ..errors import CudaArchError
 from ..runtime import Version, driver
+from ..variables import setting, words_of
 from . import nvidia_wheels
 from .config import Config
-from .host import HostCompiler, find_host, words_of
+from .host import HostCompiler, find_host
 from .plan import Plan, make_plan
-from .process import setting
 from .toolkit import FLAG_VARIABLES, Toolkit, describe_toolkit
 from .torch_install import Torch, require_torch
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from ..errors import CudaArchError
-from .process import setting
+from ..variables import setting
 
 FOLDER_VARIABLE = "HATCH_CUDAARCH_CACHE"
 SIZE_VARIABLE = "HATCH_CUDAARCH_CACHE_SIZE"
@@ -75,7 +75,7 @@ def open_store() -> Store | None:
     if choice.lower() in ("off", "0", "false", "no"):
         return None
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hatch-cudaarch")
-    size = os.environ.get(SIZE_VARIABLE, "").strip() or DEFAULT_SIZE
+    size = setting(SIZE_VARIABLE) or DEFAULT_SIZE
     if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmgt])(?:i?b)?", size.lower())):
         raise CudaArchError(
             f'cannot read {SIZE_VARIABLE}="{size}"', 'give a size with its unit, such as "500M" or "20G"'

@@ -14,10 +14,11 @@ from urllib.parse import quote
 from ..arches.formats import gencode_flags
 from ..arches.model import Registry
 from ..runtime import Target
+from ..variables import words_of
 from . import glibc
 from .bindings import Binding
 from .dependencies import extra_include_dirs
-from .host import HostCompiler, words_of
+from .host import HostCompiler
 from .library import LANGUAGES, Library
 from .macros import macro_header
 from .path_names import PathNames
