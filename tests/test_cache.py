@@ -71,6 +71,22 @@ def test_header(folder, file):
     assert (compiled(folder), value(folder)) == (["value.cpp"], 2)
 
 
+def test_a_header_tested_for_by_its_full_path(folder, tmp_path):
+    text = f'#if __has_include("{tmp_path}/flag.h")\n#define VALUE 2\n#else\n#define VALUE 1\n#endif'
+    write(folder, {"second/value.h": text})
+    assert compiled(folder) and compiled(folder) == []
+    write(tmp_path, {"flag.h": ""})
+    assert (compiled(folder), value(folder)) == (["value.cpp"], 2)
+
+
+def test_libraries_that_share_a_source_and_search_different_folders(tmp_path):
+    other = library('include-dirs = ["second"]', module="demo._other", sources='["csrc/value.cpp"]')
+    folder = project(tmp_path / "project", other + library(SETTINGS), FILES)
+    assert compiled(folder) and compiled(folder) == []
+    write(folder, {"first/value.h": "#define VALUE 2"})
+    assert (compiled(folder), value(folder)) == (["value.cpp"], 2)
+
+
 def test_an_edit_that_keeps_size_and_time(folder):
     header = folder / "second/value.h"
     before = header.stat()
@@ -141,12 +157,13 @@ def test_torch_moved_and_torch_changed(tmp_path):
     assert compiled(folder, PYTHONPATH=torch_at("three", 2)) == ["a.cpp"]
 
 
-def test_a_file_saved_during_the_compile(tmp_path):
+@pytest.mark.parametrize("file", ["second/value.h", "first/value.h", "csrc/value.h"])
+def test_a_file_saved_during_the_compile(tmp_path, file):
     folder = project(tmp_path / "project", library(SETTINGS), FILES)
     script = f"""#!/bin/sh
         {shutil.which("g++")} "$@" || exit
         case "$*" in *value.cpp*)
-            [ -e saved ] || {{ touch saved; echo '#define VALUE 2' > second/value.h; }}
+            [ -e saved ] || {{ touch saved; echo '#define VALUE 2' > {file}; }}
         esac
     """
     (write(tmp_path, {"g++": script}) / "g++").chmod(0o755)

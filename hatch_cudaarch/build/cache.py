@@ -10,16 +10,18 @@ import json
 import time
 from collections.abc import Iterable
 
-from .fingerprint import Fingerprints, digest
+from .digests import digest
+from .fingerprint import Fingerprints
+from .source_files import SourceFiles
 from .store import Store
 from .units import Context, Unit
 
 
 class ObjectCache:
-    def __init__(self, store: Store, context: Context, tools: str) -> None:
+    def __init__(self, store: Store, context: Context, tools: str, files: SourceFiles) -> None:
         self._store = store
         self._names = context.names
-        self._fingerprints = Fingerprints(context, tools)
+        self._fingerprints = Fingerprints(context, tools, files)
         self._opened_at = time.time_ns()
         self._commands: dict[Unit, str] = {}
 

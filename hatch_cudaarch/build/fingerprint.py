@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 from .. import shipped
 from ..variables import words_of
+from .digests import digest, file_digest
 from .host import HostCompiler
 from .process import ask
+from .source_files import SourceFile, SourceFiles, path_of
 from .toolkit import FLAG_VARIABLES, Toolkit
 from .units import Context, Unit
 
@@ -25,23 +26,8 @@ _VARIABLES = re.compile(
 _FOLDER_OPTION = re.compile(
     r"(?:^|[\n,=])(?:-I|-isystem|-iquote|-idirafter|--(?:system-include|include-path))[\n=,]?(.+)"
 )
-_LOOKUP = re.compile(rb"""(?:include|INCLUDE)(?:_next)?[ \t(]*(?:<([^>\n"]+)>|"([^"\n]+)"|\b([A-Z_]+))""")
-# The compiler reads the clock, or a file that it does not report.
-_UNTRACKABLE = re.compile(rb"__DATE__|__TIME(?:STAMP)?__|\.incbin")
+_INSTALLED = ("<torch", "<cuda", "<python", "<nvidia", "/usr/")
 _PLACEHOLDER = Path("/<work>")
-
-
-def digest(*pieces: str | bytes) -> str:
-    encoded = (os.fsencode(piece) for piece in pieces)
-    return hashlib.sha256(b"".join(b"%d:%s" % (len(piece), piece) for piece in encoded)).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    hashed = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            hashed.update(chunk)
-    return hashed.hexdigest()
 
 
 def tools_digest(toolkit: Toolkit, hosts: Iterable[HostCompiler]) -> str:
@@ -61,20 +47,12 @@ def tools_digest(toolkit: Toolkit, hosts: Iterable[HostCompiler]) -> str:
         return digest(*banners, *threads.map(file_digest, files))
 
 
-class _Scan(NamedTuple):
-    digest: str
-    changed_at: int
-    is_trackable: bool
-
-
 class Fingerprints:
     """For the sources of one library."""
 
-    def __init__(self, context: Context, tools: str) -> None:
-        self._context, self._tools = context, tools
+    def __init__(self, context: Context, tools: str, files: SourceFiles) -> None:
+        self._context, self._tools, self._files = context, tools, files
         self._base = str(context.library.base.resolve())
-        self._scans: dict[str, _Scan] = {}
-        self._places: dict[str, str] = {}
         library = context.library
         variables = ("CFLAGS", "CXXFLAGS", *FLAG_VARIABLES)
         self._flags = [
@@ -98,46 +76,38 @@ class Fingerprints:
         flag_files = (file_digest(path) for path in self._flag_files)
         return digest(self._tools, unit.header, processor, *words, *variables, *flag_files)
 
-    def contents(self, files: Iterable[str], unchanged_since: int | None = None) -> str | None:
-        """None where a file is gone, cannot be tracked, or changed after a time in nanoseconds."""
-        digests = []
+    def contents(self, files: Sequence[str], unchanged_since: int | None = None) -> str | None:
+        """The files' texts, and where each header that they name exists: a new one may hide the old.
+
+        None where a file is gone, cannot be tracked, or changed after a time in nanoseconds.
+        """
+        paths = [self._path(file) for file in files]
         try:
-            for file in files:
-                path = os.path.join(self._base, self._context.names.restore(file))  # noqa: PTH118
-                scan = self._scans.get(file) or self._scans.setdefault(file, self._scan(file, path))
-                if not scan.is_trackable:
-                    return None
-                if unchanged_since and not scan.changed_at == os.stat(path).st_ctime_ns < unchanged_since:  # noqa: PTH116
-                    return None
-                digests.append(scan.digest)
+            sources = {
+                path: self._files.read(path, is_own=not file.startswith(_INSTALLED))
+                for file, path in zip(files, paths, strict=True)
+            }
+            places = self._places(sources)
+            if unchanged_since and _has_changed(sources, places, unchanged_since):
+                return None
         except OSError:
             return None
-        return digest(*digests)
+        if not all(source.is_trackable for source in sources.values()):
+            return None
+        texts = "".join(sources[path].digest for path in paths)
+        return digest("\0".join(files), texts, *map(b"\0".join, places.values()))
 
-    def _scan(self, file: str, path: str) -> _Scan:
-        """A file's text, and where each header that it names exists: a new one may hide the old."""
-        source = Path(path)
-        changed_at, text = source.stat().st_ctime_ns, source.read_bytes()
-        folder = str(source.parent)
-        own_names = (path[len(each) + 1 :] for each in self._search_dirs if path.startswith(f"{each}/"))
-        places = [self._places_of(name) for name in sorted(own_names)]
-        is_own = not file.startswith(("<torch", "<cuda", "<python", "<nvidia", "/usr/"))
-        for angled, quoted, computed in _LOOKUP.findall(text):
-            if angled or quoted:
-                name = os.fsdecode(angled or quoted)
-                places.append(self._places_of(name) + str(int(bool(quoted) and _exists(f"{folder}/{name}"))))
-            elif is_own and re.search(rb"#\s*include\s+" + computed, text):
-                places += sorted(entry.name for entry in source.parent.iterdir())
-        return _Scan(
-            digest(file, text, " ".join(places)), changed_at, not (is_own and _UNTRACKABLE.search(text))
-        )
+    def _places(self, sources: Mapping[str, SourceFile]) -> dict[bytes, list[bytes]]:
+        """For each folder of the search path, which of the headers that the sources name are in it."""
+        names = set(chain.from_iterable(source.names for source in sources.values()))
+        # A macro may have named a file, so each is also looked for under every name that leads to it.
+        for start in (f"{folder}/" for folder in self._search_dirs):
+            names.update(os.fsencode(path[len(start) :]) for path in sources if path.startswith(start))
+        return {folder: self._files.present(folder, names) for folder in map(os.fsencode, self._search_dirs)}
 
-    def _places_of(self, name: str) -> str:
-        if name not in self._places:
-            self._places[name] = "".join(
-                str(int(_exists(f"{folder}/{name}"))) for folder in self._search_dirs
-            )
-        return self._places[name]
+    def _path(self, file: str) -> str:
+        path = self._context.names.restore(file)
+        return path if path.startswith("/") else f"{self._base}/{path}"
 
     def _find_search_dirs(self) -> list[str]:
         context = self._context
@@ -173,8 +143,16 @@ def _words_in(path: Path) -> list[str]:
     return [] if b"\0" in start else os.fsdecode(start).split()
 
 
-def _exists(path: str) -> bool:
-    return "\0" not in path and os.access(path, os.F_OK)
+def _has_changed(sources: Mapping[str, SourceFile], places: Mapping[bytes, list[bytes]], since: int) -> bool:
+    """Whether a file was saved, or a header appeared, while the compiler may have been looking."""
+    others = {path for source in sources.values() for path in source.beside}
+    others.update(path_of(name, folder) for folder, names in places.items() for name in names)
+    is_as_read = all(_changed_at(path) == source.changed_at < since for path, source in sources.items())
+    return not is_as_read or any(_changed_at(path) >= since for path in others)
+
+
+def _changed_at(path: str | bytes) -> int:
+    return os.stat(path).st_ctime_ns  # noqa: PTH116
 
 
 @cache

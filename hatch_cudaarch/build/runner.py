@@ -17,6 +17,7 @@ from .fingerprint import tools_digest
 from .linker import link
 from .pool import Pool, all_of
 from .resources import free_memory, job_limit
+from .source_files import SourceFiles
 from .store import open_store
 from .units import Context, Unit, object_in
 from .verify import verify
@@ -44,9 +45,9 @@ class Runner:
         if self._store and outputs:
             first = next(iter(outputs.values()))
             tools = tools_digest(first.toolkit, [first.toolkit.host, first.host])
-        libraries = []
+        libraries, files = [], SourceFiles()
         for output, context in outputs.items():
-            cache = ObjectCache(self._store, context, tools) if self._store else None
+            cache = ObjectCache(self._store, context, tools, files) if self._store else None
             units = list(context.units(self._registry))
             for unit in units:
                 self._look_up(unit, cache)
