@@ -78,6 +78,19 @@ def test_an_older_compiler_beside_the_default_is_used_unless_one_was_named(tmp_p
 
 
 @pytest.mark.parametrize(
+    ("variable", "option"), [("NVCC_PREPEND_FLAGS", " -ccbin="), ("NVCC_APPEND_FLAGS", "--compiler-bindir ")]
+)
+def test_a_compiler_named_in_nvcc_s_flags_is_the_one_used_and_tracked(tmp_path, variable, option):
+    source = 'extern "C" int value() { return VALUE; }'
+    folder, compiler = project(tmp_path / "project", files={"csrc/k.cu": source}), tmp_path / "g++"
+    for number in (1, 2):
+        compiler.write_text(f'#!/bin/sh\nexec {shutil.which("g++")} -DVALUE={number} "$@"\n')
+        compiler.chmod(0o755)
+        site = built_site(folder, **{variable: f"{option}{compiler}"})
+        assert evaluate(site, "load('_ops').value()").out == f"{number}\n"
+
+
+@pytest.mark.parametrize(
     ("installed", "settings", "release"),
     [
         ((15,), "", "13.0"),

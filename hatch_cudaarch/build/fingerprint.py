@@ -13,10 +13,10 @@ from pathlib import Path
 from .. import shipped
 from ..variables import words_of
 from .digests import digest, file_digest
-from .host import HostCompiler
+from .host import FLAG_VARIABLES, HostCompiler
 from .process import ask
 from .source_files import SourceFile, SourceFiles, path_of
-from .toolkit import FLAG_VARIABLES, Toolkit
+from .toolkit import Toolkit
 from .units import Context, Unit
 
 _VARIABLES = re.compile(

@@ -14,9 +14,11 @@ from ..runtime import Version
 from ..variables import setting, words_of
 from .process import ask
 
+FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 INSTALL_HINT = "install one (`apt install g++`, `dnf install gcc-c++`), or set CXX to it"
 # These would only cache what the hook caches already, and nvcc cannot call through them.
 _LAUNCHERS = ("ccache", "sccache")
+_CCBIN = "-ccbin"
 _PROGRAMS = {"gcc": "g++", "clang": "clang++"}
 
 
@@ -36,6 +38,11 @@ class HostCompiler:
     @property
     def is_gcc(self) -> bool:
         return self.family == "gcc"
+
+    @property
+    def nvcc_flags(self) -> list[str]:
+        """Empty where nvcc has -ccbin from the user already, as it warns of a second."""
+        return [] if (self.variable or "").endswith(_CCBIN) else [_CCBIN, str(self.path)]
 
     def and_older(self) -> Iterator[HostCompiler]:
         """Itself, and unless the user chose it, the earlier releases that are installed beside it."""
@@ -63,19 +70,30 @@ class HostCompiler:
         return f"{self.banner} ({self.path})"
 
 
+def cuda_host() -> HostCompiler:
+    """The compiler for .cu files. As in nvcc, the last -ccbin wins, and over any variable."""
+    for variable in reversed(FLAG_VARIABLES):
+        if names := re.findall(r"(?m)^(?:-ccbin|--compiler-bindir)[=\n](.+)", "\n".join(words_of(variable))):
+            return _named(f"{variable}={_CCBIN}", names[-1])
+    return find_host("NVCC_CCBIN", "CUDAHOSTCXX", "CXX")
+
+
 def find_host(*variables: str) -> HostCompiler:
     """The compiler that the first set variable names, or else the one on PATH."""
     for variable in variables:
-        if not (value := setting(variable)):
-            continue
-        words = [value] if Path(value).exists() else words_of(variable)
-        name, *flags = words[1:] if len(words) > 1 and Path(words[0]).name in _LAUNCHERS else words
-        if path := shutil.which(Path(name, "g++") if Path(name).is_dir() else name):
-            return _describe(Path(path).absolute(), tuple(flags), variable)
-        raise CudaArchError(f'the C++ compiler {variable}="{value}" does not exist', INSTALL_HINT)
+        if value := setting(variable):
+            words = [value] if Path(value).exists() else words_of(variable)
+            is_launched = len(words) > 1 and Path(words[0]).name in _LAUNCHERS
+            return _named(variable, *words[is_launched:])
     if path := next(filter(None, map(shutil.which, ("g++", "c++", "clang++"))), None):
         return _describe(Path(path).absolute())
     raise CudaArchError("no C++ compiler was found, and nvcc needs one", INSTALL_HINT)
+
+
+def _named(variable: str, name: str, *flags: str) -> HostCompiler:
+    if path := shutil.which(Path(name, "g++") if Path(name).is_dir() else name):
+        return _describe(Path(path).absolute(), flags, variable)
+    raise CudaArchError(f'the C++ compiler {variable}="{name}" does not exist', INSTALL_HINT)
 
 
 def _describe(path: Path, flags: tuple[str, ...] = (), variable: str | None = None) -> HostCompiler:

@@ -16,9 +16,9 @@ from ..runtime import Version, driver
 from ..variables import setting, words_of
 from . import nvidia_wheels
 from .config import Config
-from .host import HostCompiler, find_host
+from .host import FLAG_VARIABLES, HostCompiler, cuda_host
 from .plan import Plan, make_plan
-from .toolkit import FLAG_VARIABLES, Toolkit, describe_toolkit
+from .toolkit import Toolkit, describe_toolkit
 from .torch_install import Torch, require_torch
 
 SYSTEM_NVCC = Path("/usr/local/cuda/bin/nvcc")
@@ -63,10 +63,6 @@ def check_driver(cuda: Version, label: str) -> None:
             f"this machine's driver supports CUDA {supported}, so nothing built with {label} runs here",
             f"update the driver, or set CUDA_HOME to a CUDA {supported.major} toolkit",
         )
-
-
-def cuda_host() -> HostCompiler:
-    return find_host("NVCC_CCBIN", "CUDAHOSTCXX", "CXX")
 
 
 def explicit_candidate() -> Candidate | None:

@@ -15,11 +15,10 @@ from pathlib import Path
 from ..arches.model import OLDEST_CUDA
 from ..errors import CudaArchError
 from ..runtime import Target, Version
-from .host import HostCompiler
+from .host import FLAG_VARIABLES, HostCompiler
 from .nvidia_wheels import COMPILER_EXTRAS, install_command, installed_folders
 from .process import ask, tool_environment
 
-FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _PROGRAMS = ("nvcc", "cudafe++", "cicc", "ptxas", "fatbinary")
 _STATIC_RUNTIME = "libcudart_static.a"
 _VERSION_HEADER = "cuda_runtime_api.h"

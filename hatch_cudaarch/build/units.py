@@ -176,7 +176,7 @@ class Unit:
         sets_level = any(re.match(r"-O|--optimize", flag) for flag in library.nvcc_flags)
         return [
             str(toolkit.nvcc),
-            *("-ccbin", str(self.host.path)),
+            *self.host.nvcc_flags,
             *("-Xcompiler", f'"@{folder}/host.rsp"'),
             *("--keep", "--keep-dir", str(folder)),
             *("-Xcudafe", path_name, "-Xcicc", path_name, *seed),

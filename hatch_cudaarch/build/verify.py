@@ -11,8 +11,8 @@ from pathlib import Path
 from ..binary import read_fatbins
 from ..errors import CudaArchError
 from ..runtime import Target
+from .host import FLAG_VARIABLES
 from .library import Library
-from .toolkit import FLAG_VARIABLES
 from .units import Unit
 
 

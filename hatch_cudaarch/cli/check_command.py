@@ -4,8 +4,9 @@ from argparse import Namespace
 
 from ..arches.registry import load_registry
 from ..build import nvidia_wheels
+from ..build.host import cuda_host
 from ..build.probes import check_registry
-from ..build.selection import cuda_host, explicit_candidate, found_candidates
+from ..build.selection import explicit_candidate, found_candidates
 from ..build.toolkit import describe_toolkit
 from ..errors import CudaArchError
 from .output import Report

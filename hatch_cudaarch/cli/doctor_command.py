@@ -11,8 +11,8 @@ from .. import runtime
 from ..arches.request import Request, find_request, parse_request
 from ..binary import read_fatbins
 from ..build.config import Project, read_config
-from ..build.host import HostCompiler
-from ..build.selection import Selection, check_driver, cuda_host, explicit_candidate, found_candidates, select
+from ..build.host import HostCompiler, cuda_host
+from ..build.selection import Selection, check_driver, explicit_candidate, found_candidates, select
 from ..build.toolkit import describe_toolkit
 from ..build.torch_install import find_torch
 from ..errors import CudaArchError
