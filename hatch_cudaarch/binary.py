@@ -7,13 +7,14 @@ translation unit has code for a GPU. So the headers are read here; the tests hol
 from __future__ import annotations
 
 import os
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from .errors import CudaArchError
-from .runtime import Target, Version
+from .runtime import SUFFIXES, Target, Version
 
 # The magic number, version 1 and a 16-byte header. The size of the entries follows.
 _SIGNATURE = struct.pack("<IHH", 0xBA55ED50, 1, 16)
@@ -25,11 +26,13 @@ _SUFFIX_FLAGS = {1 << 20: "a", 1 << 21: "f"}
 
 _ELF = b"\x7fELF"
 _ELF_64 = _ELF + b"\2\1"
-# Where the table of sections starts, which is near the end of the file.
-_ELF_HEADER = struct.Struct("<40xQ")
+# ABI version, machine, where the table of sections starts (near the end of the file), flags
+_ELF_HEADER = struct.Struct("<8xB9xH20xQI")
+_CUDA_MACHINE = 190
 _CONTAINERS = (_ELF, b"MZ", b"!<arch>\n", _SIGNATURE)
 _CONTENT_SECTIONS = (b".text.", b".nv.global", b".nv.constant")
 _LARGEST_EMPTY_IMAGE = 1 << 13
+_PTX_HEAD = 1 << 16
 _CHUNK = 1 << 20
 _LARGEST_SEEK = 1 << 40
 
@@ -41,10 +44,12 @@ class Fatbin(NamedTuple):
     ptx_isa: Version | None = None
     is_empty: bool = False
     """It has no kernels and no variables, like the one that linking with nvcc adds."""
+    is_loose: bool = False
+    """It stands for a .cubin or .ptx file, which holds one image."""
 
 
 def is_container(start: bytes) -> bool:
-    """Whether a file that starts so is a library, object, executable or bare fatbin."""
+    """Whether a file that starts so is a library, object, executable, cubin or bare fatbin."""
     return start.startswith(_CONTAINERS)
 
 
@@ -60,14 +65,34 @@ def scan_fatbins(file: IO[bytes], name: str) -> list[Fatbin]:
     if not is_container(start):
         return []
     try:
-        fatbins = list(_fatbins(stream))
-        if start.startswith(_ELF_64) and _ELF_HEADER.unpack(start)[0] > file.tell():
+        abi, machine, sections_at, flags = _ELF_HEADER.unpack(start) if start.startswith(_ELF_64) else [0] * 4
+        fatbins = [_cubin(stream, abi, flags)] if machine == _CUDA_MACHINE else list(_fatbins(stream))
+        if sections_at > file.tell():
             raise EOFError
         return fatbins
     except (EOFError, struct.error):
         raise CudaArchError(
             f"{name} is damaged: it is cut short, or its headers do not add up", "fetch or build it again"
         ) from None
+
+
+def scan_ptx(file: IO[bytes]) -> list[Fatbin]:
+    """Empty for text that does not start as a PTX module must."""
+    text = re.sub(rb"//[^\n]*", b"", file.read(_PTX_HEAD))
+    pattern = rb"\.version\s+([0-9]{1,2})\.([0-9]{1,2})\s+\.target\s+sm_([0-9]{2,4}[af]?)"
+    if not (match := re.search(pattern, text)):
+        return []
+    target = Target.parse(f"compute_{match[3].decode()}")
+    return [Fatbin(frozenset([target]), Version(int(match[1]), int(match[2])), is_loose=True)]
+
+
+def _cubin(stream: _Stream, abi: int, flags: int) -> Fatbin:
+    digits, is_specific = (flags & 0xFF, flags & 0x800) if abi < 8 else (flags >> 8 & 0xFF, flags & 8)
+    suffix = "a" if is_specific else ""
+    # Since CUDA 13 the flags have no suffix, and they never had `f`. A note has the options of ptxas.
+    while stream.skip_past(b"-arch sm_%d" % digits):
+        suffix = next((each for each in SUFFIXES[1:] if stream.peek(1) == each.encode()), suffix)
+    return Fatbin(frozenset([Target(False, Version.from_digits(digits), suffix)]), is_loose=True)
 
 
 def _fatbins(stream: _Stream) -> Iterator[Fatbin]:

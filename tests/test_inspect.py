@@ -18,6 +18,7 @@ from support import (
     gencode,
     images,
     nvcc,
+    other_release,
     python,
     run,
     toolkit_home,
@@ -155,7 +156,7 @@ def test_wheels_folders_and_static_libraries(built, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "loop").symlink_to(tmp_path)
     text = cli("inspect", wheel).succeeded().out
-    assert "a/old.so: 1 fatbin" in text and "1 loose" in text and "\x1b" not in text
+    assert "a/old.so: 1 fatbin" in text and "\x1b" not in text
     files = json.loads(cli("inspect", tmp_path, "--json").out)["files"]
     assert [file["targets"]["sm_80"] for file in files] == [1, 1, 2]
 
@@ -212,3 +213,35 @@ def test_a_fatbin_across_two_reads(built, offset):
     assert scan_fatbins(io.BytesIO(content[:64] + padding + content[64:]), "x") == read_fatbins(
         built / "new.o"
     )
+
+
+@pytest.mark.parametrize(
+    ("release", "names"),
+    [
+        ("ptxas-12.0", ["80", "90", "90a"]),
+        ("12.9", ["90a", "100", "100a", "100f"]),
+        ("13.5", ["80", "90", "90a", "100", "100f", "121a"]),
+    ],
+)
+def test_a_loose_cubin(tmp_path, release, names):
+    ptxas = next(other_release(release).rglob("bin/ptxas"))
+    for name in names:
+        version = "8.0" if len(name.rstrip("af")) == 2 else "8.8"
+        write(tmp_path, {"k.ptx": f".version {version}\n.target sm_{name}\n.entry k() {{ ret; }}"})
+        run(ptxas, "-arch", f"sm_{name}", "k.ptx", "-o", "k.cubin", cwd=tmp_path).succeeded()
+        assert images(tmp_path / "k.cubin") == [f"sm_{name}"]
+    (tmp_path / "k.cubin").write_bytes((tmp_path / "k.cubin").read_bytes()[:500])
+    cli("inspect", tmp_path / "k.cubin").refused("cut short")
+
+
+def test_loose_images_are_one_library(built, tmp_path):
+    for kind, name in [("cubin", "90a"), ("cubin", "100f"), ("ptx", "120")]:
+        output = tmp_path / f"{name}.{kind}"
+        run(
+            default_toolkit().nvcc, f"-{kind}", f"-arch=sm_{name}", built / "new.cu", "-o", output
+        ).succeeded()
+    wheel = archive(tmp_path / "a.whl", {f"a/{path.name}": path.read_bytes() for path in tmp_path.iterdir()})
+    answers = {gpu: verdict(wheel, gpu) for gpu in ("8.9", "9.0", "10.3", "12.1")}
+    assert [status for status, _ in answers.values()] == [1, 0, 0, 0]
+    assert [(gpu["runs"], gpu["total"]) for _, gpu in answers.values()] == [(0, 3), (1, 3), (1, 3), (1, 3)]
+    assert verdict(tmp_path / "120.ptx", "12.1")[1]["ptx-needs-cuda"] == "13.0"

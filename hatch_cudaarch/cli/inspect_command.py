@@ -187,8 +187,6 @@ def _notes(findings: Findings) -> Iterator[str]:
     for library in findings.declared:
         for capability, reason in library.omitted.items():
             yield f"{library.module} was left out for {capability}, which {reason}"
-    if findings.loose_images:
-        yield f"{findings.loose_images} loose .cubin or .ptx files were not judged"
 
 
 def _file_data(binary: Binary, coverages: Iterable[Coverage]) -> dict[str, Any]:

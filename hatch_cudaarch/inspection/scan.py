@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO, NamedTuple
 
-from ..binary import Fatbin, is_container, scan_fatbins
+from ..binary import Fatbin, is_container, scan_fatbins, scan_ptx
 from ..errors import CudaArchError
 from ..runtime import MANIFEST_FORMAT, MANIFEST_NAME, Needs, Version
 
@@ -22,7 +22,7 @@ MAX_UNPACKED_BYTES = 32 << 30
 # Real binaries shrink about 5 times. Small members may shrink as much as they like.
 MAX_RATIO, RATIO_FROM_BYTES = 100, 256 << 20
 _MAX_MANIFEST_BYTES = 4 << 20
-_LOOSE_IMAGES = (".cubin", ".ptx")
+_PTX = ".ptx"
 
 
 class Binary(NamedTuple):
@@ -44,8 +44,6 @@ class Findings(NamedTuple):
     binaries: list[Binary]
     declared: list[Declared]
     skipped_projects: list[str]
-    loose_images: int
-    """Files that a program loads by its own rules, and which are therefore not judged."""
 
 
 class _File(NamedTuple):
@@ -66,18 +64,19 @@ def scan(path: Path, progress: Callable[[int, int], None]) -> Findings:
 
 
 def _scan_files(files: list[_File], progress: Callable[[int, int], None]) -> Findings:
-    findings = Findings([], [], [], sum(file.name.endswith(_LOOSE_IMAGES) for file in files))
+    findings = Findings([], [], [])
     candidates = []
     for file in files:
         with file.open() as stream:
             if file.name.endswith(MANIFEST_NAME):
                 _read_manifest(file.name, stream.read(_MAX_MANIFEST_BYTES), findings)
-            elif is_container(stream.read(8)):
+            elif file.name.endswith(_PTX) or is_container(stream.read(8)):
                 candidates.append(file)
 
     def read(file: _File) -> Binary:
         with file.open() as stream:
-            return Binary(file.name, scan_fatbins(stream, file.name))
+            is_ptx = file.name.endswith(_PTX)
+            return Binary(file.name, scan_ptx(stream) if is_ptx else scan_fatbins(stream, file.name))
 
     done, total = 0, sum(file.size for file in candidates)
     threads = ThreadPoolExecutor(os.cpu_count())
@@ -93,8 +92,17 @@ def _scan_files(files: list[_File], progress: Callable[[int, int], None]) -> Fin
                 progress(done, total)
     finally:
         threads.shutdown(cancel_futures=True)
-    findings.binaries.sort(key=lambda binary: binary.name)
-    return findings
+    return findings._replace(binaries=_with_loose_images_joined(findings.binaries))
+
+
+def _with_loose_images_joined(binaries: list[Binary]) -> list[Binary]:
+    """A program picks among its loose images, so together they are one library."""
+    binaries = sorted(binaries, key=lambda binary: binary.name)
+    loose = [binary.fatbins[0] for binary in binaries if binary.fatbins[0].is_loose]
+    if len(loose) < 2:
+        return binaries
+    libraries = [binary for binary in binaries if not binary.fatbins[0].is_loose]
+    return [*libraries, Binary("the set of loose .cubin and .ptx files", loose)]
 
 
 def _files(path: Path, archives: contextlib.ExitStack) -> Iterator[_File]:
@@ -110,7 +118,7 @@ def _files(path: Path, archives: contextlib.ExitStack) -> Iterator[_File]:
         raise CudaArchError(f"{path} is not a regular file")
     with path.open("rb") as stream:
         start = stream.read(8)
-    if is_container(start):
+    if is_container(start) or path.suffix == _PTX:
         yield _on_disk(path.name, path)
     elif start.startswith(b"PK") or path.suffix == ".whl":
         yield from _members(path, "", archives)
