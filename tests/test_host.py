@@ -90,6 +90,12 @@ def test_a_compiler_named_in_nvcc_s_flags_is_the_one_used_and_tracked(tmp_path, 
         assert evaluate(site, "load('_ops').value()").out == f"{number}\n"
 
 
+def test_a_c_compiler_s_name_will_do(tmp_path):
+    source = '#include <string>\nextern "C" int width(int n) { return std::to_string(n).append("!").size(); }'
+    site = built_site(project(tmp_path / "project", files={"csrc/k.cu": source}), NVCC_CCBIN="gcc", CXX=None)
+    assert evaluate(site, "load('_ops').width(121)").out == "4\n"
+
+
 @pytest.mark.parametrize(
     ("installed", "settings", "release"),
     [

@@ -89,5 +89,7 @@ def _flags(context: Context, stubs: list[Path]) -> list[str]:
         *(f"-L{folder}" for folder in toolkit.library_dirs),
         *(f"-l{name}" for name in library.link if name not in handled),
         *([] if context.binding.torch else static_runtime),
+        # nvcc takes gcc for a host compiler, but only g++ links these by itself.
+        *([] if "++" in context.host.path.name else ["-lstdc++", "-lm"]),
         *(f"-Wl,-rpath,{folder}" for folder in search_path),
     ]
