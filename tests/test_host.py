@@ -122,7 +122,7 @@ def test_pip_is_not_asked_for_a_release_that_refuses_the_compiler(tmp_path, comp
 
 @pytest.mark.parametrize("release", ["13.0", "13.5"])
 def test_the_recorded_compilers_are_those_of_the_header(release):
-    home = default_toolkit().root if release == "13.0" else toolkit_home(release)
+    home = toolkit_home(release)
     header = (home / "include/crt/host_config.h").read_text()
     assert NEWEST_HOSTS[Version.parse(release)] == {
         "gcc": int(re.search(r"gcc versions later than (\d+)", header)[1]),
@@ -148,7 +148,7 @@ def test_a_glibc_that_declares_cuda_s_functions(tmp_path, release, minor, functi
         extern "C" int answer(int x) { return both(x); }
     """
     folder = project(tmp_path / "project", files={"csrc/k.cu": source})
-    home = default_toolkit().root if release == "13.0" else toolkit_home(release)
+    home = toolkit_home(release)
     variables = {"CUDA_HOME": home, "CPLUS_INCLUDE_PATH": write(tmp_path / "glibc", headers)}
     plain = run(home / "bin/nvcc", "-c", folder / "csrc/k.cu", "-o", os.devnull, **variables)
     assert "exception specification is incompatible" in plain.text

@@ -43,8 +43,9 @@ def tools_digest(toolkit: Toolkit, hosts: Iterable[HostCompiler]) -> str:
     for host in dict.fromkeys(hosts):
         files += filter(None, [host.path, *(host.find("prog", name) for name in ("cc1plus", "as"))])
         banners.append(host.banner)
+    distinct = dict.fromkeys(path.resolve() for path in files)
     with ThreadPoolExecutor() as threads:
-        return digest(*banners, *threads.map(file_digest, files))
+        return digest(*banners, *threads.map(file_digest, distinct))
 
 
 class Fingerprints:
@@ -81,7 +82,8 @@ class Fingerprints:
 
         None where a file is gone, cannot be tracked, or changed after a time in nanoseconds.
         """
-        paths = [self._path(file) for file in files]
+        base = os.fsencode(self._base)
+        paths = [path_of(os.fsencode(self._context.names.restore(file)), base) for file in files]
         try:
             sources = {
                 path: self._files.read(path, is_own=not file.startswith(_INSTALLED))
@@ -97,17 +99,14 @@ class Fingerprints:
         texts = "".join(sources[path].digest for path in paths)
         return digest("\0".join(files), texts, *map(b"\0".join, places.values()))
 
-    def _places(self, sources: Mapping[str, SourceFile]) -> dict[bytes, list[bytes]]:
+    def _places(self, sources: Mapping[bytes, SourceFile]) -> dict[bytes, list[bytes]]:
         """For each folder of the search path, which of the headers that the sources name are in it."""
         names = set(chain.from_iterable(source.names for source in sources.values()))
+        folders = list(map(os.fsencode, self._search_dirs))
         # A macro may have named a file, so each is also looked for under every name that leads to it.
-        for start in (f"{folder}/" for folder in self._search_dirs):
-            names.update(os.fsencode(path[len(start) :]) for path in sources if path.startswith(start))
-        return {folder: self._files.present(folder, names) for folder in map(os.fsencode, self._search_dirs)}
-
-    def _path(self, file: str) -> str:
-        path = self._context.names.restore(file)
-        return path if path.startswith("/") else f"{self._base}/{path}"
+        for start in (folder + b"/" for folder in folders):
+            names.update(path.removeprefix(start) for path in sources if path.startswith(start))
+        return {folder: self._files.present(folder, names) for folder in folders}
 
     def _find_search_dirs(self) -> list[str]:
         context = self._context
@@ -143,7 +142,9 @@ def _words_in(path: Path) -> list[str]:
     return [] if b"\0" in start else os.fsdecode(start).split()
 
 
-def _has_changed(sources: Mapping[str, SourceFile], places: Mapping[bytes, list[bytes]], since: int) -> bool:
+def _has_changed(
+    sources: Mapping[bytes, SourceFile], places: Mapping[bytes, list[bytes]], since: int
+) -> bool:
     """Whether a file was saved, or a header appeared, while the compiler may have been looking."""
     others = {path for source in sources.values() for path in source.beside}
     others.update(path_of(name, folder) for folder, names in places.items() for name in names)
@@ -151,7 +152,7 @@ def _has_changed(sources: Mapping[str, SourceFile], places: Mapping[bytes, list[
     return not is_as_read or any(_changed_at(path) >= since for path in others)
 
 
-def _changed_at(path: str | bytes) -> int:
+def _changed_at(path: bytes) -> int:
     return os.stat(path).st_ctime_ns  # noqa: PTH116
 
 

@@ -44,9 +44,8 @@ class HostCompiler:
         """Empty where nvcc has -ccbin from the user already, as it warns of a second."""
         return [] if (self.variable or "").endswith(_CCBIN) else [_CCBIN, str(self.path)]
 
-    def and_older(self) -> Iterator[HostCompiler]:
-        """Itself, and unless the user chose it, the earlier releases that are installed beside it."""
-        yield self
+    def older(self) -> Iterator[HostCompiler]:
+        """The earlier releases that are installed beside it, unless the user chose it."""
         for major in () if self.variable else range(self.major - 1, 0, -1):
             if path := shutil.which(f"{_PROGRAMS[self.family]}-{major}"):
                 yield _describe(Path(path).absolute())

@@ -132,7 +132,7 @@ class _Selector:
     ) -> Selection:
         """The oldest release that will do: its PTX suits the most drivers."""
         releases = self._pip_releases()
-        oldest_host = 0 if self._allows_any_host() else min(each.major for each in host.and_older())
+        oldest_host = 0 if self._allows_any_host() else min(each.major for each in [host, *host.older()])
         objection = None
         for release in releases:
             try:

@@ -5,12 +5,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections import defaultdict
 from collections.abc import Set
 from typing import NamedTuple
+
+from .digests import digest
 
 _LOOKUP = re.compile(rb"""(?:include|INCLUDE)(?:_next)?[ \t(]*(?:<([^>\n"\0]+)>|"([^"\n\0]+)"|\b([A-Z_]+))""")
 # The compiler reads the clock, or a file that it does not report.
@@ -34,14 +35,14 @@ class SourceFile(NamedTuple):
 
 class SourceFiles:
     def __init__(self) -> None:
-        self._files: dict[tuple[str, bool], SourceFile] = {}
+        self._files: dict[tuple[bytes, bool], SourceFile] = {}
         self._asked: dict[bytes, set[bytes]] = defaultdict(set)
         self._found: dict[bytes, set[bytes]] = defaultdict(set)
 
-    def read(self, path: str, is_own: bool) -> SourceFile:
+    def read(self, path: bytes, is_own: bool) -> SourceFile:
         """`is_own` is false for the headers of torch, the toolkit and the system."""
         if (path, is_own) not in self._files:
-            self._files[path, is_own] = self._read(os.fsencode(path), is_own)
+            self._files[path, is_own] = self._read(path, is_own)
         return self._files[path, is_own]
 
     def present(self, folder: bytes, names: Set[bytes]) -> list[bytes]:
@@ -61,7 +62,7 @@ class SourceFiles:
             near.update(os.listdir(folder))
         beside = self.present(folder, near)
         return SourceFile(
-            hashlib.sha256(hashlib.sha256(text).digest() + b"\0".join(beside)).hexdigest(),
+            digest(text, *beside),
             changed_at,
             [angled or quoted for angled, quoted, macro in lookups if not macro],
             [path_of(name, folder) for name in beside],

@@ -152,7 +152,7 @@ class Toolkit:
         """With an older host compiler, where the default one is too new and such a one is installed."""
         if not (objection := self._objection_to(self.host)):
             return self
-        for host in self.host.and_older():
+        for host in self.host.older():
             if not self._objection_to(host):
                 return replace(self, host=host)
         raise objection
