@@ -11,16 +11,22 @@ False
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 
 from .arches.choose import resolve_request
 from .arches.formats import FORMATS
 from .arches.model import Arch, Registry, check_features
-from .arches.registry import load_registry
+from .arches.registry import read_registry
 from .arches.request import parse_capability, parse_cuda, parse_request
 from .errors import CudaArchError, suggest
-from .runtime import Gpu, Needs, Target, Version, driver
+from .runtime.facts import Needs
+from .runtime.machine import Gpu, driver
+from .runtime.targets import Target, Version
+from .settings.environment import Environment
+from .shipped import VERSION
 
+__version__ = VERSION
 __all__ = [
     "Arch",
     "CudaArchError",
@@ -36,8 +42,13 @@ __all__ = [
 ]
 
 
+def load_registry(*overlays: str | os.PathLike[str]) -> Registry:
+    """Load the registry, overlaid by the file in HATCH_CUDAARCH_REGISTRY and then by `overlays`."""
+    return read_registry(*Environment.current(overlays).overlays)
+
+
 def arch(capability: str | float | tuple[int, int], registry: Registry | None = None) -> Arch:
-    """One registry entry, by capability ("12.1", "sm_121", (12, 1)) or by product ("RTX 5090")."""
+    """Look up a registry entry by capability ("12.1", "sm_121", (12, 1)) or by product ("RTX 5090")."""
     registry = registry or load_registry()
     if isinstance(capability, tuple):
         return registry.arch(Version(*capability))
@@ -53,27 +64,27 @@ def resolve(
     cuda: str | None = None,
     registry: Registry | None = None,
 ) -> list[Target]:
-    """The targets for a list of GPUs. With `cuda`, that release must be able to build them."""
+    """Return the targets for a list of GPUs. If `cuda` is given, that release must be able to build them."""
     registry = registry or load_registry()
     if shared_memory is not None and shared_memory < 0:
         raise CudaArchError(f"shared memory is a number of bytes, and cannot be {shared_memory}")
-    needs = Needs(_listed(requires), _listed(prefers), shared_memory=shared_memory)
+    needs = Needs(_as_tuple(requires), _as_tuple(prefers), shared_memory=shared_memory)
     check_features([*needs.requires, *needs.prefers], registry.features)
-    parsed = parse_request(";".join(_listed(request)), registry)
+    parsed = parse_request(";".join(_as_tuple(request)), registry)
     return resolve_request(parsed, needs, registry, None if cuda is None else parse_cuda(cuda))
 
 
 def format_targets(targets: Iterable[Target], tool: str = "targets") -> str:
-    """Targets as "nvcc", "torch", "cmake" or "flashinfer" reads them."""
+    """Spell targets as "nvcc", "torch", "cmake" or "flashinfer" reads them."""
     if tool not in FORMATS:
         raise CudaArchError(f'unknown format "{tool}"', suggest(tool, FORMATS))
     return FORMATS[tool](sorted(targets))
 
 
 def gpus() -> tuple[Gpu, ...]:
-    """The visible GPUs; none where there is no driver."""
+    """Return the visible GPUs. Without a driver there are none."""
     return driver().gpus
 
 
-def _listed(value: str | Iterable[str]) -> tuple[str, ...]:
+def _as_tuple(value: str | Iterable[str]) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(map(str, value))

@@ -1,17 +1,28 @@
-"""Where the plugin's data lies: inside the package in a wheel, at the root in a checkout."""
+"""The plugin's name and version, and where its files are.
+
+An installed plugin has the registry and the bundled kernels inside its package. A checkout has them
+at its root.
+"""
 
 from __future__ import annotations
 
 from pathlib import Path
 
+VERSION = "0.2.0"
+PLUGIN_NAME = "cudaarch"
+
 PACKAGE = Path(__file__).resolve().parent
-RUNTIME = PACKAGE / "runtime.py"
-_FROM_WHEEL = (PACKAGE / "arch_registry.toml").exists()
-REGISTRY = (PACKAGE if _FROM_WHEEL else PACKAGE.parent) / "arch_registry.toml"
+_BUNDLED = PACKAGE / "bundled"
+_IS_INSTALLED = (PACKAGE / "arch_registry.toml").exists()
+REGISTRY = (PACKAGE if _IS_INSTALLED else PACKAGE.parent) / "arch_registry.toml"
 
 
 def bundled_libraries() -> dict[str, Path]:
-    """The folder of each bundled library, by name."""
-    pattern = "hatch_cudaarch/bundled/*/library.toml" if _FROM_WHEEL else "kernels/*/library.toml"
-    folders = (declaration.parent for declaration in sorted(PACKAGE.parent.glob(pattern)))
-    return {folder.name.removeprefix("cudaarch_"): folder for folder in folders}
+    """Return the folder of each bundled library, by name."""
+    declarations = (_BUNDLED if _IS_INSTALLED else PACKAGE.parent / "kernels").glob("*/library.toml")
+    return {path.parent.name.removeprefix("cudaarch_"): path.parent for path in sorted(declarations)}
+
+
+def plugin_sources() -> list[Path]:
+    """Return the plugin's own Python files at any depth, without those of the bundled libraries."""
+    return sorted(path for path in PACKAGE.rglob("*.py") if not path.is_relative_to(_BUNDLED))

@@ -1,15 +1,16 @@
-"""Strict, typed reading of TOML tables, for the registry and the hook's settings."""
+"""Read TOML tables strictly, for the registry and for the hook's settings."""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from .errors import CudaArchError, suggest
-from .runtime import Version
+from .runtime.records import Record, keys_of
+from .runtime.targets import Version
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,7 +21,7 @@ MAX_FILE_BYTES = 1 << 20
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Floats stay text, so that an unquoted 12.10 is not taken for 12.1."""
+    """Read a TOML file. Floats stay text, so that an unquoted 12.10 is not taken for 12.1."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -33,26 +34,48 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise CudaArchError(f"{path} is not UTF-8 text", "save it as UTF-8, as TOML requires") from None
     except tomllib.TOMLDecodeError as error:
-        # Escaped, since the cause is often a character that cannot be seen.
+        # The line is shown with escapes, because the cause is often an invisible character.
         lines = (text.split("\n")[int(number) - 1] for number in re.findall(r"at line ([0-9]+)", str(error)))
         shown = (f"that line is: {line[:100]!a}" for line in lines)
         raise CudaArchError(f"{path} is not valid TOML: {error}", *shown) from None
 
 
 class Table:
-    """A table whose unknown keys and wrong types are errors that name the place."""
+    """A TOML table that knows where it stands, so that each error can name the key and the place."""
 
-    def __init__(self, data: object, where: str, keys: Collection[str] | None = None) -> None:
+    def __init__(self, data: object, where: str) -> None:
         if not isinstance(data, Mapping):
             raise CudaArchError(f"{where} must be a table, not {data!r}")
         self.data: Mapping[str, Any] = data
         self.where = where
-        for key in data:
-            if keys is not None and key not in keys:
-                raise CudaArchError(f'unknown key "{key}" in {where}', suggest(key, keys))
 
     def __contains__(self, key: str) -> bool:
         return key in self.data
+
+    def allow_only(self, *keys: str) -> None:
+        for key in self.data:
+            if key not in keys:
+                raise CudaArchError(f'unknown key "{key}" in {self.where}', suggest(key, keys))
+
+    def read(self, record_type: type[Record], **supplied: Any) -> Record:
+        """Fill a dataclass from the keys that its fields declare, except for the fields in `supplied`.
+
+        A field's type says how its key is read. `Annotated[T, reader]` has `reader(table, key)` do it.
+        """
+        values = {
+            key.attribute: self._read_as(key.value_type, name)
+            for name, key in keys_of(record_type).items()  # type: ignore[arg-type]
+            if key.attribute not in supplied and (name in self or not key.has_default)
+        }
+        return record_type(**values, **supplied)
+
+    def _read_as(self, value_type: Any, key: str) -> Any:
+        if get_origin(value_type) is Annotated:
+            return get_args(value_type)[1](self, key)
+        if get_origin(value_type) is Mapping:
+            inner = self.table(key)
+            return {name: inner._read_as(get_args(value_type)[1], name) for name in inner.data}
+        return _READERS[value_type](self, key)
 
     def error(self, key: str, problem: str, *details: str) -> CudaArchError:
         return CudaArchError(f'"{key}" in {self.where} {problem}', *details)
@@ -61,14 +84,13 @@ class Table:
         found = f"not {self.data[key]!r}" if key in self else "and is missing"
         return self.error(key, f"must be {expected}, {found}")
 
-    def text(self, key: str, default: str | None = None) -> str:
-        value = self.data.get(key, default)
-        if not is_scalar(value):
+    def text(self, key: str) -> str:
+        if not is_scalar(value := self.data.get(key)):
             raise self.wrong_type(key, "a string")
         return str(value)
 
     def texts(self, key: str) -> tuple[str, ...]:
-        """A list of strings. One string is a list of one."""
+        """Read a list of strings. A single string counts as a list of one, and an absent key as none."""
         value = self.data.get(key, [])
         values = value if isinstance(value, list) else [value]
         if not all(map(is_scalar, values)):
@@ -76,14 +98,13 @@ class Table:
         return tuple(map(str, values))
 
     def flag(self, key: str) -> bool:
-        value = self.data.get(key, False)
-        if not isinstance(value, bool):
+        if not isinstance(value := self.data.get(key), bool):
             raise self.wrong_type(key, "true or false, without quotes")
         return value
 
-    def count(self, key: str) -> int | None:
+    def count(self, key: str) -> int:
         value = self.data.get(key)
-        if value is not None and (type(value) is not int or value <= 0):
+        if type(value) is not int or value <= 0:
             raise self.wrong_type(key, "a whole number above zero, without quotes")
         return value
 
@@ -93,11 +114,18 @@ class Table:
         except ValueError:
             raise self.wrong_type(key, 'a version such as "12.9"') from None
 
-    def optional_version(self, key: str) -> Version | None:
-        return self.version(key) if key in self else None
+    def table(self, key: str) -> Table:
+        return Table(self.data.get(key, {}), f'"{key}" in {self.where}')
 
-    def table(self, key: str, keys: Collection[str] | None = None) -> Table:
-        return Table(self.data.get(key, {}), f'"{key}" in {self.where}', keys)
+
+_READERS: dict[object, Callable[[Table, str], object]] = {
+    str: Table.text,
+    tuple[str, ...]: Table.texts,
+    bool: Table.flag,
+    int: Table.count,
+    Version: Table.version,
+    Table: Table.table,
+}
 
 
 def is_scalar(value: object) -> bool:

@@ -1,8 +1,7 @@
-"""Hatchling, with the plugin taken from this repository and never from an index."""
+"""A build backend that wraps Hatchling, and takes the plugin from this repository and never from an index."""
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import tempfile
 import zipfile
@@ -23,18 +22,16 @@ PLUGIN = f"hatch-cudaarch @ {(CARRIED or HERE.parent).as_uri()}"
 
 
 def _toolkit_requirements() -> list[str]:
-    """The frontend asks once, before the plugin is installed, so it is imported from where it lies."""
+    """The frontend asks only once, before it installs the plugin, so that is imported from its files."""
     with tempfile.TemporaryDirectory() as unpacked:
         if CARRIED:
             zipfile.ZipFile(CARRIED).extractall(unpacked)
         sys.path.insert(0, unpacked if CARRIED else str(HERE.parent))
-        from hatch_cudaarch import CudaArchError
-        from hatch_cudaarch.build.builder import requirements_to_build
-        from hatch_cudaarch.hook.project import load_config
+        from hatch_cudaarch.planning.requirements import requirements_to_build
+        from hatch_cudaarch.settings.environment import Environment
+        from hatch_cudaarch.settings.hatch_project import load_config
 
-        with contextlib.suppress(CudaArchError):  # The build itself reports it.
-            return requirements_to_build(load_config(HERE))
-    return []
+        return requirements_to_build(lambda: load_config(HERE, Environment.current()))
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:

@@ -2,7 +2,9 @@ import os
 
 import pytest
 from hypothesis import settings
-from support import ROOT, run
+from support import ROOT, NeedsOtherHardware, run
+
+import hatch_cudaarch as ca
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +20,30 @@ SETTINGS = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail a GPU test that would be skipped")
+
+
+def pytest_itemcollected(item):
+    if "cuda" in item.fixturenames:
+        item.add_marker("gpu")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ca.gpus():
+        pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    must_run = item.config.getoption("--require-gpu") and item.get_closest_marker("gpu")
+    if must_run and report.skipped and not call.excinfo.errisinstance(NeedsOtherHardware):
+        report.outcome, report.longrepr = "failed", f"this GPU test was skipped: {call.excinfo.value}"
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def clean_environment(tmp_path_factory):
     """No test sees the developer's settings or touches their cache."""
@@ -30,7 +56,7 @@ def clean_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def machine(tmp_path_factory):
-    """Variables that give a child process a stand-in driver, with GPUs of these capabilities."""
+    """Return a function that makes the variables to give a child process a stand-in driver and GPUs."""
     folder = tmp_path_factory.mktemp("driver")
     run("g++", "-shared", "-fPIC", ROOT / "tests/data/driver.cpp", "-o", folder / "libcuda.so.1").succeeded()
 

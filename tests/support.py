@@ -1,4 +1,4 @@
-"""What several test files share."""
+"""Helpers that several test files share."""
 
 import contextlib
 import io
@@ -15,11 +15,14 @@ from typing import NamedTuple
 
 import pytest
 
-from hatch_cudaarch.binary import read_fatbins
-from hatch_cudaarch.build.host import find_host
-from hatch_cudaarch.build.selection import found_candidates
-from hatch_cudaarch.build.toolkit import describe_toolkit
+import hatch_cudaarch as ca
+from hatch_cudaarch.binaries.fatbin import read_binary
 from hatch_cudaarch.cli import main
+from hatch_cudaarch.planning.selection import plan_build
+from hatch_cudaarch.settings.environment import Environment
+from hatch_cudaarch.settings.hatch_project import load_config
+from hatch_cudaarch.toolchain.discovery import first_toolkit
+from hatch_cudaarch.wheel.loader_file import loader_source
 
 ROOT = Path(__file__).resolve().parent.parent
 SITE = Path(sysconfig.get_path("purelib"))
@@ -28,6 +31,10 @@ KERNEL = """
 __global__ void fill(int* out) { *out = 7; }
 extern "C" int answer() { return 42; }
 """
+
+
+class NeedsOtherHardware(pytest.skip.Exception):
+    """Skips a test that this machine's GPUs cannot run. --require-gpu tolerates no other skip."""
 
 
 class Result(NamedTuple):
@@ -44,7 +51,7 @@ class Result(NamedTuple):
         return self
 
     def refused(self, *words):
-        """It failed with a message of ours that holds all of `words`."""
+        """Assert that the command failed with one of our messages, and that this holds all of `words`."""
         assert self.status != 0, self.text
         assert "hatch-cudaarch: " in self.text and "Traceback" not in self.text, self.text
         for word in words:
@@ -57,7 +64,7 @@ def refused_early(result, *words):
 
 
 def run(*command, cwd=None, **variables):
-    """A variable that is None is unset."""
+    """Run a command with these extra environment variables. A value of None unsets the variable."""
     env = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
     return Result(done.returncode, done.stdout, done.stderr)
@@ -99,7 +106,7 @@ def part(settings, module="demo._ops"):
 
 
 def project(folder, settings=None, files=None):
-    """The package `demo`; by default with one library of one kernel."""
+    """Write a project with the package `demo`. By default it has one library with one kernel."""
     files = {"csrc/kernel.cu": KERNEL} if files is None else files
     return write(
         folder, {"pyproject.toml": pyproject(settings or library()), "demo/__init__.py": "", **files}
@@ -133,21 +140,48 @@ def built_site(folder, arches="9.0", **variables):
 
 
 def evaluate(site, expression, package="demo", **variables):
-    """An expression over the loader's names, in a new process."""
+    """Print an expression in a new process that has imported all of the loader's names."""
     script = f"from {package}._cudaarch import *; print({expression})"
     return python("-c", script, cwd=site, **variables)
 
 
 def images(path):
-    return [" ".join(map(str, sorted(fatbin.targets))) for fatbin in read_fatbins(path)]
+    return [" ".join(map(str, sorted(fatbin.targets))) for fatbin in read_binary(path).fatbins]
+
+
+def config_of(folder):
+    return load_config(folder, Environment.current())
+
+
+def selection_for(folder):
+    return plan_build(config_of(folder))
+
+
+def stored_package(folder):
+    """Make the package `demo` from today's loader and the stored manifest of format 1."""
+    shutil.copytree(ROOT / "tests/data/format-1", folder / "demo")
+    return write(folder, {"demo/_cudaarch.py": loader_source()})
+
+
+def copy_of_plugin(folder):
+    """Copy the plugin into a folder for PYTHONPATH, so that a test can change it."""
+    shutil.copytree(ROOT / "hatch_cudaarch", folder / "hatch_cudaarch")
+    shutil.copy(ROOT / "arch_registry.toml", folder)
+    return folder
+
+
+def toolkit_at(home):
+    environment = Environment.current().with_variables({"CUDA_HOME": str(home)})
+    return first_toolkit(environment, ca.load_registry().cuda)
 
 
 def default_toolkit():
-    return describe_toolkit(*found_candidates()[0], find_host())
+    """Return the toolkit that the hook prefers if CUDA_HOME is not set."""
+    return toolkit_at("")
 
 
 def other_release(name):
-    """One of the other toolkits, or the other torch, that scripts/test installs."""
+    """Return the folder of an extra toolkit or torch that scripts/test installs."""
     folder = Path(sys.prefix, "toolkits", name)
     if not folder.is_dir():
         pytest.skip(f"scripts/test has not installed {name}")
@@ -155,7 +189,8 @@ def other_release(name):
 
 
 def toolkit_home(name):
-    if name == "13.0":  # the one that tests/requirements.txt pins
+    # tests/requirements.txt installs this release into the environment itself.
+    if name == "13.0":
         return default_toolkit().root
     folder = other_release(name)
     return next(folder.glob("nvidia/cu*/bin"), folder / "bin").parent.resolve()

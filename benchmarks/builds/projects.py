@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hatch_cudaarch import format_targets, resolve
-from hatch_cudaarch.build.torch_install import require_torch
+from hatch_cudaarch.settings.environment import Environment
+from hatch_cudaarch.toolchain.torch_install import find_torch
 
 HEAVY = """
 #include <torch/extension.h>
@@ -64,10 +65,13 @@ def cpp_extension_threads(sources: list[str], arches: str, launcher: str) -> Set
 
 
 def scikit_build(sources: list[str], arches: str, launcher: str) -> Setup:
-    """With torch's folders given outright, which spares CMake the seconds of find_package(Torch)."""
-    torch = require_torch("bench._ops")
-    includes = " ".join(f'"{folder}"' for folder in [*torch.include_dirs, sysconfig.get_path("include")])
-    libraries = " ".join(f'"{torch.root}/lib/lib{name}.so"' for name in ("c10", "torch_cpu", "torch_python"))
+    """torch's folders are given directly, which spares CMake the seconds that find_package(Torch) takes."""
+    if not (torch := find_torch(Environment.current())):
+        raise SystemExit("this benchmark needs torch")
+    includes = " ".join(
+        f'"{folder}"' for folder in [*torch.include_dirs.values(), sysconfig.get_path("include")]
+    )
+    libraries = " ".join(f'"{torch.library(name)}"' for name in ("c10", "torch_cpu", "torch_python"))
     lists = f"""
 cmake_minimum_required(VERSION 3.25)
 set(CMAKE_CUDA_ARCHITECTURES "{format_targets(resolve(arches), "cmake")}")
@@ -83,7 +87,7 @@ install(TARGETS _ops DESTINATION bench)
     return Setup("scikit_build_core.build", {"pyproject.toml": settings, "CMakeLists.txt": lists})
 
 
-# Each with the compiler cache that it runs under, if any.
+# Each builder is listed with the compiler cache that it runs under, if any.
 BUILDERS = {
     "hatch-cudaarch": (hook, ""),
     "cpp_extension": (cpp_extension, ""),

@@ -13,19 +13,18 @@ from pathlib import Path
 
 from projects import BUILDERS, SOURCES, create
 
-from hatch_cudaarch import resolve
-from hatch_cudaarch.build.dependencies import shared_library
-from hatch_cudaarch.build.host import find_host
-from hatch_cudaarch.build.selection import explicit_candidate, found_candidates
-from hatch_cudaarch.build.toolkit import Toolkit, describe_toolkit
-from hatch_cudaarch.inspection.coverage import with_content
-from hatch_cudaarch.inspection.scan import scan
+from hatch_cudaarch import load_registry, resolve
+from hatch_cudaarch.binaries.scan import scan
+from hatch_cudaarch.planning.requirements import find_shared_library
+from hatch_cudaarch.settings.environment import Environment
+from hatch_cudaarch.toolchain.discovery import first_toolkit
+from hatch_cudaarch.toolchain.toolkit import Toolkit
 
 CORES = len(os.sched_getaffinity(0))
 
 
 def timed_build(folder: Path, backend: str, env: dict[str, str], arches: str) -> float:
-    """The backend's build_wheel in a new process, as pip calls it."""
+    """Time the backend's build_wheel in a new process, as pip calls it."""
     command = [sys.executable, "-c", f"import {backend} as backend; backend.build_wheel('dist')"]
     start = time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
@@ -33,7 +32,7 @@ def timed_build(folder: Path, backend: str, env: dict[str, str], arches: str) ->
     if done.returncode:
         raise SystemExit(f"{backend} failed:\n{done.stdout[-1000:]}{done.stderr[-1000:]}")
     (binary,) = scan(folder / "dist", lambda *_: None).binaries
-    if {fatbin.targets for fatbin in with_content(binary.fatbins)} != {frozenset(resolve(arches))}:
+    if {fatbin.targets for fatbin in binary.fatbins if not fatbin.is_empty} != {frozenset(resolve(arches))}:
         raise SystemExit(f"{backend} built other targets than {arches}")
     return seconds
 
@@ -42,7 +41,7 @@ def measure(builder: str, workload: str, arches: str, toolkit: Toolkit) -> str:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         # The others link -lcudart, a name that pip's toolkit lacks.
-        (work / "libcudart.so").symlink_to(str(shared_library("cudart", toolkit.version, toolkit)))
+        (work / "libcudart.so").symlink_to(str(find_shared_library("cudart", toolkit.wheels, toolkit)))
         env = os.environ | {
             "LIBRARY_PATH": os.pathsep.join(map(str, [work, *toolkit.library_dirs])),
             "CUDA_HOME": str(toolkit.root),
@@ -54,7 +53,7 @@ def measure(builder: str, workload: str, arches: str, toolkit: Toolkit) -> str:
                 variable: str(work / "cache")
                 for variable in ("HATCH_CUDAARCH_CACHE", "CCACHE_DIR", "SCCACHE_DIR")
             },
-            # So that both treat the two checkouts as one.
+            # These make ccache and sccache treat the two checkouts as one.
             "CCACHE_BASEDIR": str(work),
             "SCCACHE_BASEDIRS": f"{work}/first:{work}/second",
             "TMPDIR": str(work),
@@ -89,7 +88,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="take turns this often, where timing is noisy")
     options = parser.parse_args()
 
-    toolkit = describe_toolkit(*(explicit_candidate() or found_candidates()[0]), find_host())
+    toolkit = first_toolkit(Environment.current(), load_registry().cuda)
     print(f"{CORES} cores, CUDA {toolkit.full_version}, {toolkit.host.banner}, targets {options.arches}")
     with ThreadPoolExecutor(len(options.builders) if options.together else 1) as threads:
         for workload in options.workloads:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def gpu_microseconds(operation: Callable[[_timing.Input], object], inputs: Sequence[_timing.Input]) -> float:
-    """A measurement that starts from rest: one that follows heavy work or a large free reads slow."""
+    """Let the GPU rest first, because a measurement right after heavy work or a large free is too slow."""
     torch.cuda.empty_cache()
     time.sleep(0.15)
     return _timing.gpu_microseconds(operation, inputs)

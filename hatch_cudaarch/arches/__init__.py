@@ -1,1 +1,1 @@
-"""From a request to targets. Nothing here needs a compiler."""
+"""The registry, and the way from a list of GPUs to targets. Nothing here needs a compiler."""

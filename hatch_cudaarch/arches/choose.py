@@ -3,158 +3,160 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
 from ..errors import CudaArchError, raise_together
-from ..runtime import SUFFIXES, Needs, Target, Version
+from ..runtime.facts import Needs
+from ..runtime.targets import SUFFIXES, Target, Version
+from ..runtime.verdict import Code
 from .model import Arch, Registry
-from .request import Group, Named, Request
+from .request import Keyword, NamedGpu, Request
+
+_NO_NEEDS = Needs()
 
 
 class Choice(NamedTuple):
     targets: tuple[Target, ...]
     omitted: dict[Version, str]
-    """Why each GPU of the request was left out."""
-    faults: tuple[CudaArchError, ...]
+    """The reason for each requested GPU that was left out."""
+    errors: tuple[CudaArchError, ...]
 
 
 def resolve_request(request: Request, needs: Needs, registry: Registry, cuda: Version | None) -> list[Target]:
     choice = Chooser(request, registry, cuda, needs).choose()
-    raise_together(choice.faults)
+    raise_together(choice.errors)
     return list(choice.targets)
 
 
-@dataclass
 class Chooser:
-    """The choice for one library or part. `cuda` is the toolkit's release, or None for any."""
+    """Chooses the targets of one library or part, which errors call `subject`.
 
-    request: Request
-    registry: Registry
-    cuda: Version | None
-    needs: Needs
-    subject: str = "the code"
-    outer: Needs = field(default_factory=Needs)
-    """For a part, the needs of its library. A GPU that fails those is the library's to report."""
+    `cuda` is the toolkit's release, or None if any release may be used. A part also passes
+    `library_needs`, and silently skips the GPUs that fail those, since its library reports them.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        registry: Registry,
+        cuda: Version | None,
+        needs: Needs,
+        subject: str = "the code",
+        library_needs: Needs = _NO_NEEDS,
+    ) -> None:
+        self._request, self._registry, self._cuda = request, registry, cuda
+        self._needs, self._subject, self._library_needs = needs, subject, library_needs
+        self._required = (*library_needs.requires, *needs.requires)
+        self._wanted = tuple(dict.fromkeys((*self._required, *library_needs.prefers, *needs.prefers)))
+        self._errors = list(request.errors)
+        self._omitted: dict[Version, str] = {}
 
     def choose(self) -> Choice:
-        self._faults = list(self.request.faults)
-        self._omitted: dict[Version, str] = {}
-        self._requires = (*self.outer.requires, *self.needs.requires)
-        self._wanted = tuple(dict.fromkeys((*self._requires, *self.outer.prefers, *self.needs.prefers)))
-
-        items = [named for item in self.request.items for named in self._expand(item)]
-        by_family = {item.arch for item in items if item.code and item.suffix == "f"}
+        gpus = [gpu for item in self._request.items for gpu in self._expand(item)]
+        with_family_cubin = {gpu.arch for gpu in gpus if gpu.cubin and gpu.suffix == "f"}
         targets = set()
-        for item in items:
-            # nvcc refuses sm_120 beside sm_120f, and the second runs wherever the first does.
-            if item.code and (item.suffix or item.arch not in by_family):
-                targets.add(Target(False, item.arch.capability, item.suffix or self._code_suffix(item.arch)))
-            if item.ptx:
-                suffix = item.suffix or (self._ptx_suffix(item.arch) if item.code else "")
-                targets.add(Target(True, item.arch.capability, suffix))
-        for item in items:
-            self._check_fast_path(item, targets)
-        if self._omitted and not (targets or self._faults or self.needs.optional):
+        for gpu in gpus:
+            # nvcc refuses sm_120 beside sm_120f, and sm_120f runs wherever sm_120 does.
+            if gpu.cubin and (gpu.suffix or gpu.arch not in with_family_cubin):
+                targets.add(Target(False, gpu.arch.capability, gpu.suffix or self._cubin_suffix(gpu.arch)))
+            if gpu.ptx:
+                suffix = gpu.suffix or (self._weakest_suffix(gpu.arch, self._required) if gpu.cubin else "")
+                targets.add(Target(True, gpu.arch.capability, suffix))
+        for gpu in gpus:
+            self._check_fast_path(gpu, targets)
+        if self._omitted and not (targets or self._errors or self._needs.optional):
             reasons = (f"{capability} {reason}" for capability, reason in self._omitted.items())
-            self._fault(f"no GPU{self.request.where} can run {self.subject}", *reasons, self._fitting())
-        return Choice(tuple(sorted(targets)), dict(sorted(self._omitted.items())), tuple(self._faults))
+            self._error(f"no GPU{self._request.where} can run {self._subject}", *reasons, self._fit_gpus())
+        return Choice(tuple(sorted(targets)), dict(sorted(self._omitted.items())), tuple(self._errors))
 
-    def _fault(self, headline: str, *details: str) -> None:
-        self._faults.append(CudaArchError(headline, *details))
+    def _error(self, headline: str, *details: str) -> None:
+        self._errors.append(CudaArchError(headline, *details))
 
-    def _expand(self, item: Named | Group) -> Iterable[Named]:
-        if isinstance(item, Group):
-            return self._members(item)
-        return [item] if self._buildable(item) and self._usable(item.arch, named=True) else []
+    def _expand(self, item: NamedGpu | Keyword) -> Iterable[NamedGpu]:
+        if isinstance(item, Keyword):
+            return self._expand_keyword(item)
+        return [item] if self._toolkit_builds(item) and self._meets_needs(item.arch, was_named=True) else []
 
-    def _members(self, group: Group) -> Iterator[Named]:
-        if self.cuda:
-            members = [arch for arch in group.members if arch.builds_with(self.cuda)]
+    def _expand_keyword(self, keyword: Keyword) -> Iterator[NamedGpu]:
+        if self._cuda:
+            members = [arch for arch in keyword.members if arch.builds_with(self._cuda)]
         else:
-            members = [arch for arch in group.members if not arch.max_cuda] or list(group.members)
+            members = [arch for arch in keyword.members if not arch.max_cuda] or list(keyword.members)
         if not members:
-            ranges = (f"{arch.capability} needs CUDA {arch.cuda_range}" for arch in group.members)
-            self._fault(
-                f'CUDA {self.cuda or "of any release"} builds no GPU of "{group}"{self.request.where}',
-                *ranges,
+            self._error(
+                f'CUDA {self._cuda or "of any release"} builds no GPU of "{keyword}"{self._request.where}',
+                *(f"{arch.capability} needs CUDA {arch.cuda_range}" for arch in keyword.members),
             )
-        members = [arch for arch in members if self._usable(arch, named=False)]
-        if group.one_for_each_major:
+        members = [arch for arch in members if self._meets_needs(arch, was_named=False)]
+        if keyword.one_for_each_major:
             members = [next(same) for _, same in groupby(members, lambda arch: arch.capability.major)]
         for arch in members:
-            # One target stands for a whole major here, so it must not be the `a` one.
-            stands_for_family = group.one_for_each_major and self._weakest(arch, self._wanted) == "f"
-            yield Named(arch, "f" if stands_for_family else "")
-        if members and not self._weakest(members[-1], self._requires):
-            yield Named(members[-1], code=False, ptx=True)
+            # With all-major one target must serve a whole major, which an `a` target cannot do.
+            serves_family = keyword.one_for_each_major and self._weakest_suffix(arch, self._wanted) == "f"
+            yield NamedGpu(arch, "f" if serves_family else "")
+        if members and not self._weakest_suffix(members[-1], self._required):
+            yield NamedGpu(members[-1], cubin=False, ptx=True)
 
-    def _buildable(self, item: Named) -> bool:
-        arch, cuda = item.arch, self.cuda
+    def _toolkit_builds(self, gpu: NamedGpu) -> bool:
+        """Tell whether the toolkit can build for a GPU, and record an error if it cannot."""
+        arch, cuda = gpu.arch, self._cuda
         if cuda is None:
             return True
-        headline = f"CUDA {cuda} cannot build {arch.capability}{item.suffix}{self.request.where}"
-        first = (
-            max(arch.min_cuda, self.registry.suffixes[item.suffix].min_cuda) if item.suffix else arch.min_cuda
-        )
+        headline = f"CUDA {cuda} cannot build {arch.capability}{gpu.suffix}{self._request.where}"
+        first = arch.min_cuda
+        if gpu.suffix:
+            first = max(first, self._registry.suffixes[gpu.suffix].min_cuda)
         if cuda < first:
-            self._fault(headline, f"it needs CUDA {first} or later")
+            self._error(headline, f"it needs CUDA {first} or later")
         elif arch.max_cuda and cuda > arch.max_cuda:
             renamed = f"the same GPU is now called {arch.renamed_to}: write that" if arch.renamed_to else ""
-            self._fault(headline, f"the last release that builds it is CUDA {arch.max_cuda}", renamed)
+            self._error(headline, f"the last release that builds it is CUDA {arch.max_cuda}", renamed)
         else:
             return True
         return False
 
-    def _usable(self, arch: Arch, named: bool) -> bool:
-        if self.outer.unmet_by(arch):
+    def _meets_needs(self, arch: Arch, was_named: bool) -> bool:
+        """Tell whether a GPU can use the code, and record an error or an omission if it cannot."""
+        if self._library_needs.unmet_by(arch):
             return False
-        if not (reason := self.needs.unmet_by(arch)):
+        if not (reason := self._needs.unmet_by(arch)):
             return True
-        if named and not self.needs.optional:
-            self._fault(
-                f"{self.subject} cannot run on {arch.capability}{self.request.where}: that GPU {reason}",
-                self._fitting(),
+        if was_named and not self._needs.optional:
+            self._error(
+                f"{self._subject} cannot run on {arch.capability}{self._request.where}: that GPU {reason}",
+                self._fit_gpus(),
                 f"take {arch.capability} out of the list, or set optional = true to build for the others",
             )
         else:
             self._omitted[arch.capability] = reason
         return False
 
-    def _fitting(self) -> str:
-        fits = [arch for arch in self.registry.arches.values() if not self.needs.unmet_by(arch)]
-        return (
-            f"it can run on: {', '.join(str(arch.capability) for arch in fits) or 'no GPU in the registry'}"
-        )
+    def _fit_gpus(self) -> str:
+        fit = (str(each) for each, arch in self._registry.arches.items() if not self._needs.unmet_by(arch))
+        return f"it can run on: {', '.join(fit) or 'no GPU in the registry'}"
 
-    def _weakest(self, arch: Arch, features: Iterable[str]) -> str:
-        """The weakest suffix of this toolkit that unlocks all of `features` that the GPU has."""
+    def _weakest_suffix(self, arch: Arch, features: Iterable[str]) -> str:
+        """Return the weakest suffix in this toolkit that unlocks each of `features` that the GPU has."""
         present = [feature for feature in features if arch.supports(feature)]
-        available = [suffix for suffix in SUFFIXES if self.registry.has_suffix(arch, suffix, self.cuda)]
-        enough = (
-            suffix for suffix in available if all(arch.supports(feature, suffix) for feature in present)
-        )
+        available = [suffix for suffix in SUFFIXES if self._registry.has_suffix(arch, suffix, self._cuda)]
+        enough = (each for each in available if all(arch.supports(feature, each) for feature in present))
         return next(enough, available[-1])
 
-    def _code_suffix(self, arch: Arch) -> str:
-        weakest = self._weakest(arch, self._wanted)
-        return "a" if weakest and self.registry.has_suffix(arch, "a", self.cuda) else weakest
+    def _cubin_suffix(self, arch: Arch) -> str:
+        weakest = self._weakest_suffix(arch, self._wanted)
+        return "a" if weakest and self._registry.has_suffix(arch, "a", self._cuda) else weakest
 
-    def _ptx_suffix(self, arch: Arch) -> str:
-        return self._weakest(arch, self._requires)
-
-    def _check_fast_path(self, item: Named, targets: set[Target]) -> None:
-        arch = item.arch
-        compatibility = self.registry.compatibility(self.cuda)
-        image = compatibility.best(targets, arch.capability)
-        denied = [f for f in self._wanted if arch.supports(f) and not compatibility.unlocks(image, f)]
-        if item.suffix or not item.code:
-            # Another image may serve the GPU, but this one is compiled too.
-            denied += [f for f in self._requires if not arch.supports(f, item.suffix) and f not in denied]
+    def _check_fast_path(self, gpu: NamedGpu, targets: set[Target]) -> None:
+        arch = gpu.arch
+        usable = self._registry.judge(Code(targets, self._cuda), arch.machine).features
+        denied = [feature for feature in self._wanted if arch.supports(feature) and feature not in usable]
+        if gpu.suffix or not gpu.cubin:
+            # Even if another image serves the GPU, the sources must also compile for this target.
+            denied += [feature for feature in self._required if not arch.supports(feature, gpu.suffix)]
         if denied:
-            self._fault(
-                f"{item}{self.request.where} denies {arch.capability} its {' and '.join(denied)}, "
-                f"which {self.subject} uses",
-                f'write "{arch.capability}" to get sm_{arch.capability.digits}{self._code_suffix(arch)}',
+            self._error(
+                f"{gpu}{self._request.where} leaves {arch.capability} without "
+                f"{' and '.join(dict.fromkeys(denied))}, which {self._subject} uses",
+                f'write "{arch.capability}" to get sm_{arch.capability.digits}{self._cubin_suffix(arch)}',
             )

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..errors import CudaArchError
-from ..runtime import Target
+from ..runtime.targets import Target
 
 
 def gencode_flags(targets: Sequence[Target]) -> list[str]:
-    # Not -arch=sm_121a, which adds a plain pass.
+    # The shorter -arch=sm_121a would also compile plain compute_121, without the features of `a`.
     return [f"-gencode=arch=compute_{target.digits},code={target}" for target in targets]
 
 

@@ -1,40 +1,47 @@
-"""The registry's contents, and questions about them."""
+"""The registry's contents, and questions about them. docs/registry.md explains each key."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ..errors import CudaArchError, suggest
-from ..runtime import SUFFIXES, ArchFacts, Compatibility, Target, Version
+from ..runtime.facts import ArchFacts
+from ..runtime.machine import Machine
+from ..runtime.targets import SUFFIXES, Target, Version
+from ..runtime.verdict import Code, Verdict, judge
+from .releases import CudaFacts
 
-# The oldest release that the hook builds with.
-OLDEST_CUDA = Version(12, 0)
 
+@dataclass(frozen=True)
+class Feature:
+    """A `[feature.fp4]` table."""
 
-class Feature(NamedTuple):
     description: str
     probe: str
+    """The body of a PTX kernel that ptxas accepts only for targets that have the feature."""
 
 
-class Suffix(NamedTuple):
+@dataclass(frozen=True)
+class Suffix:
+    """A `[suffix.a]` table."""
+
     description: str
     min_cuda: Version
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arch(ArchFacts):
-    """One compute capability."""
+    """An `[arch."12.1"]` table, which describes one compute capability."""
 
     generation: str
-    products: tuple[str, ...]
+    products: tuple[str, ...] = ()
     min_cuda: Version
-    max_cuda: Version | None
-    suffixes: tuple[str, ...]
-    shared_memory_per_sm: int | None
-    threads_per_sm: int | None
+    max_cuda: Version | None = None
+    suffixes: tuple[str, ...] = ()
+    shared_memory_per_sm: int | None = None
+    threads_per_sm: int | None = None
 
     def supports(self, feature: str, suffix: str = SUFFIXES[-1]) -> bool:
         check_features([feature], self.known_features)
@@ -42,6 +49,16 @@ class Arch(ArchFacts):
 
     def builds_with(self, cuda: Version) -> bool:
         return self.min_cuda <= cuda <= (self.max_cuda or cuda)
+
+    def targets_with(self, feature: str) -> list[Target]:
+        """Return this capability's cubin targets that may use a feature."""
+        suffixes = sorted(suffix for suffix in ("", *self.suffixes) if self.supports(feature, suffix))
+        return [Target(False, self.capability, suffix) for suffix in suffixes]
+
+    @property
+    def machine(self) -> Machine:
+        """A machine of which nothing is known but that it has this GPU."""
+        return Machine(self.capability, self.shared_memory_per_block)
 
     @property
     def cuda_range(self) -> str:
@@ -51,17 +68,18 @@ class Arch(ArchFacts):
 @dataclass(frozen=True)
 class Registry:
     arches: Mapping[Version, Arch]
-    """In capability order."""
+    """The entries, in order of capability."""
     features: Mapping[str, Feature]
     suffixes: Mapping[str, Suffix]
+    cuda: CudaFacts
 
     def arch(self, capability: Version, where: str = "") -> Arch:
+        """Look a capability up. `where` tells the error where the capability came from."""
         if capability in self.arches:
             return self.arches[capability]
 
         def distance(known: Version) -> tuple[int, int]:
-            major_gap = abs(known.major - capability.major)
-            return major_gap, abs(known.minor - capability.minor)
+            return abs(known.major - capability.major), abs(known.minor - capability.minor)
 
         nearest = sorted(sorted(self.arches, key=distance)[:2])
         raise CudaArchError(
@@ -71,41 +89,56 @@ class Registry:
         )
 
     def by_product(self, name: str) -> list[Arch]:
-        """The capabilities of a product, as the registry or nvidia-smi names it, or of a part of its name."""
+        """Find the entries that fit a product name.
+
+        nvidia-smi's "NVIDIA H100 80GB HBM3" contains a name from the registry, and the longest such name
+        wins. Failing that, `name` may be part of a name from the registry, as "Spark" is.
+        """
         asked = _words(name)
         current = [arch for arch in self.arches.values() if not arch.renamed_to]
         products = [(_words(product), arch) for arch in current for product in arch.products]
-        whole = [(words, arch) for words, arch in products if _holds(asked, words)]
-        longest = max((len(words) for words, _ in whole), default=0)
-        found = [arch for words, arch in whole if len(words) == longest]
-        return list(
-            dict.fromkeys(found or (arch for words, arch in products if asked and _holds(words, asked)))
-        )
+        contained = [(words, arch) for words, arch in products if _contains(asked, words)]
+        longest = max((len(words) for words, _ in contained), default=0)
+        found = [arch for words, arch in contained if len(words) == longest]
+        found = found or [arch for words, arch in products if asked and _contains(words, asked)]
+        return list(dict.fromkeys(found))
 
     def generations(self) -> dict[str, list[Arch]]:
-        """By lower-case name."""
+        """Group the entries by the lower-case name of their generation."""
         groups: dict[str, list[Arch]] = {}
         for arch in self.arches.values():
             groups.setdefault(arch.generation.lower(), []).append(arch)
         return groups
 
+    def matching(self, features: Iterable[str], cuda: Version | None) -> list[Arch]:
+        """Return the entries that have all of `features`, and that `cuda` can build if it is given."""
+        features = list(features)
+        check_features(features, self.features)
+        buildable = (arch for arch in self.arches.values() if cuda is None or arch.builds_with(cuda))
+        return [arch for arch in buildable if all(map(arch.supports, features))]
+
     def has_suffix(self, arch: Arch, suffix: str, cuda: Version | None) -> bool:
-        return not suffix or (
-            suffix in arch.suffixes and (cuda is None or cuda >= self.suffixes[suffix].min_cuda)
-        )
+        if not suffix:
+            return True
+        return suffix in arch.suffixes and (cuda is None or cuda >= self.suffixes[suffix].min_cuda)
 
     def code_targets(self, cuda: Version | None = None) -> list[Target]:
-        """Every machine-code target that this CUDA release, or any, can build."""
+        """Return every cubin target that this CUDA release can build or, without one, that any can."""
         return [
             Target(False, arch.capability, suffix)
-            for arch in self.arches.values()
-            if cuda is None or arch.builds_with(cuda)
+            for arch in self.matching((), cuda)
             for suffix in sorted(SUFFIXES)
             if self.has_suffix(arch, suffix, cuda)
         ]
 
-    def compatibility(self, cuda: Version | None = None) -> Compatibility:
-        return Compatibility(self.arches, cuda)
+    def judge(self, code: Code, machine: Machine) -> Verdict:
+        return judge(code, machine, self.arches)
+
+    def targets_running_on(self, arch: Arch, toolkit: Version | None = None) -> list[Target]:
+        """Return every cubin and PTX target that runs on a GPU, if `toolkit` built it."""
+        cubins = self.code_targets()
+        targets = [*cubins, *(target._replace(is_ptx=True) for target in cubins)]
+        return [each for each in targets if not self.judge(Code([each], toolkit), arch.machine).obstacle]
 
 
 def check_features(names: Iterable[str], known: Iterable[str], where: str = "") -> None:
@@ -116,9 +149,9 @@ def check_features(names: Iterable[str], known: Iterable[str], where: str = "") 
 
 
 def _words(name: str) -> list[str]:
-    """Letters and digits apart, so that "rtx5090" is "RTX 5090" and "H200" is not "H20"."""
+    """Split letters from digits, so that "rtx5090" matches "RTX 5090" and "H200" does not match "H20"."""
     return re.findall(r"[a-z]+|[0-9]+", name.lower())
 
 
-def _holds(words: list[str], run: list[str]) -> bool:
-    return any(words[start : start + len(run)] == run for start in range(len(words)))
+def _contains(words: list[str], phrase: list[str]) -> bool:
+    return any(words[start : start + len(phrase)] == phrase for start in range(len(words)))

@@ -1,97 +1,85 @@
-"""Load and validate the registry and its overlays."""
+"""Read and validate the registry and its overlays."""
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import shipped
 from ..errors import CudaArchError, suggest
-from ..runtime import SUFFIXES, Version
+from ..runtime.records import keys_of
+from ..runtime.targets import SUFFIXES, Version
 from ..tables import Table, read_toml
-from ..variables import setting
 from .model import Arch, Feature, Registry, Suffix, check_features
+from .releases import Component, CudaFacts, MajorRelease, Release
 
 FORMAT = 1
-OVERLAY_VARIABLE = "HATCH_CUDAARCH_REGISTRY"
-SECTION_KEYS = {
-    "suffix": ("description", "min-cuda"),
-    "feature": ("description", "probe"),
-    "arch": (
-        "generation",
-        "family",
-        "products",
-        "min-cuda",
-        "max-cuda",
-        "renamed-to",
-        "jetson",
-        "shares-code-from-cuda",
-        "suffixes",
-        "shared-memory-per-block",
-        "shared-memory-per-sm",
-        "threads-per-sm",
-        "features",
-    ),
+
+
+class Section(NamedTuple):
+    record_type: type
+    """The dataclass that declares the keys of an entry."""
+    name_pattern: str
+    name_advice: str
+
+
+_WORDS = r"[a-z][a-z0-9]*(-[a-z0-9]+)*", "use lower-case letters, digits and hyphens"
+SECTIONS = {
+    "suffix": Section(Suffix, "|".join(SUFFIXES[1:]), "nvcc's suffixes are a and f"),
+    "feature": Section(Feature, *_WORDS),
+    "arch": Section(Arch, r"[1-9][0-9]{0,2}\.[0-9]", 'write the capability as in [arch."12.1"]'),
+    "cuda": Section(Release, r"[1-9][0-9]{0,2}\.[1-9]?[0-9]", 'write major.minor, as in [cuda."13.4"]'),
+    "cuda-major": Section(MajorRelease, r"[1-9][0-9]{0,2}", "write one number, as in [cuda-major.13]"),
+    "component": Section(Component, *_WORDS),
 }
 
 
-def load_registry(*overlays: str | os.PathLike[str], project_overlay: Path | None = None) -> Registry:
-    """The registry, overlaid in turn by the project's file, HATCH_CUDAARCH_REGISTRY and `overlays`."""
-    paths = [shipped.REGISTRY, project_overlay, setting(OVERLAY_VARIABLE), *overlays]
-    sections: dict[str, dict[str, Table]] = {section: {} for section in SECTION_KEYS}
-    for path in filter(None, paths):
-        for section, name, entry in _entries(Path(path).expanduser()):
-            earlier = sections[section].get(name)
-            sections[section][name] = _overlaid(earlier, entry) if earlier else entry
+def read_registry(*overlays: Path) -> Registry:
+    """Read the plugin's own registry, and then each overlay on top of it."""
+    tables: dict[type, dict[str, Table]] = {section.record_type: {} for section in SECTIONS.values()}
+    for path in (shipped.REGISTRY, *overlays):
+        for record_type, name, entry in _entries(path.expanduser()):
+            earlier = tables[record_type].get(name)
+            tables[record_type][name] = _overlaid(earlier, entry) if earlier else entry
 
-    features = {
-        name: Feature(entry.text("description"), entry.text("probe"))
-        for name, entry in sections["feature"].items()
-    }
-    suffixes = {
-        name: Suffix(entry.text("description"), entry.version("min-cuda"))
-        for name, entry in sections["suffix"].items()
-    }
-    entries = {Version.parse(name): entry for name, entry in sections["arch"].items()}
-    arches = {
-        capability: _arch(capability, entries[capability], tuple(features)) for capability in sorted(entries)
-    }
+    features = {name: entry.read(Feature) for name, entry in tables[Feature].items()}
+    suffixes = {name: entry.read(Suffix) for name, entry in tables[Suffix].items()}
+    entries = _by_version(tables[Arch])
+    arches = {capability: _arch(capability, entry, tuple(features)) for capability, entry in entries.items()}
     for capability, arch in arches.items():
         if arch.renamed_to and arch.renamed_to not in arches:
-            raise entries[capability].error(
-                "renamed-to", f"names {arch.renamed_to}, which is not in the registry"
-            )
-    return Registry(arches, features, suffixes)
+            problem = f"names {arch.renamed_to}, which is not in the registry"
+            raise entries[capability].error("renamed-to", problem)
+
+    components = {name: entry.read(Component) for name, entry in tables[Component].items()}
+    cuda = CudaFacts(
+        {cuda: _release(entry) for cuda, entry in _by_version(tables[Release]).items()},
+        {cuda.major: _major(entry, components) for cuda, entry in _by_version(tables[MajorRelease]).items()},
+        components,
+    )
+    return Registry(arches, features, suffixes, cuda)
 
 
-_NAME_RULES = {
-    "suffix": ("|".join(SUFFIXES[1:]), "nvcc's suffixes are a and f"),
-    "feature": (r"[a-z][a-z0-9]*(-[a-z0-9]+)*", "use lower-case letters, digits and hyphens"),
-    "arch": (r"[1-9][0-9]{0,2}\.[0-9]", 'write the capability as in [arch."12.1"]'),
-}
-
-
-def _entries(path: Path) -> Iterator[tuple[str, str, Table]]:
-    content = read_toml(path)
-    if (found := Table(content, str(path)).count("format") or FORMAT) > FORMAT:
-        raise CudaArchError(
-            f"{path} has format {found}, and this release reads {FORMAT}", "update hatch-cudaarch"
-        )
-    top = Table(content, str(path), ["format", *SECTION_KEYS])
-    for section, keys in SECTION_KEYS.items():
-        pattern, rule = _NAME_RULES[section]
-        for name, data in _with_dots_restored(top.table(section).data):
-            where = f'[{section}."{name}"] of {path}'
-            if not re.fullmatch(pattern, name):
-                raise CudaArchError(f"{where} has a name that cannot be used", rule)
-            yield section, name, Table(data, where, keys)
+def _entries(path: Path) -> Iterator[tuple[type, str, Table]]:
+    top = Table(read_toml(path), str(path))
+    if "format" in top and top.count("format") > FORMAT:
+        headline = f"{path} has format {top.count('format')}, and this release reads {FORMAT}"
+        raise CudaArchError(headline, "update hatch-cudaarch")
+    top.allow_only("format", *SECTIONS)
+    for title, section in SECTIONS.items():
+        for name, data in _with_dots_restored(top.table(title).data):
+            where = f'[{title}."{name}"] of {path}'
+            if not re.fullmatch(section.name_pattern, name):
+                raise CudaArchError(f"{where} has a name that cannot be used", section.name_advice)
+            entry = Table(data, where)
+            entry.allow_only(*keys_of(section.record_type))
+            yield section.record_type, name, entry
 
 
 def _with_dots_restored(section: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """TOML reads an unquoted [arch.12.1] as table 1 inside table 12."""
+    """TOML reads an unquoted [arch.12.1] as table 1 inside table 12, so the two names are joined again."""
     for name, data in section.items():
         if name.isdigit() and isinstance(data, dict) and data and all(map(str.isdigit, data)):
             yield from ((f"{name}.{minor}", entry) for minor, entry in data.items())
@@ -100,42 +88,32 @@ def _with_dots_restored(section: Mapping[str, Any]) -> Iterator[tuple[str, Any]]
 
 
 def _overlaid(earlier: Table, later: Table) -> Table:
+    """Inner tables merge key by key, so that an overlay that adds one feature removes no other."""
     merged = {**earlier.data, **later.data}
-    if "features" in merged:
-        # Feature by feature: adding one must not take a fast path away.
-        merged["features"] = {**earlier.table("features").data, **later.table("features").data}
+    for key, value in earlier.data.items():
+        if isinstance(value, dict):
+            merged[key] = {**value, **later.table(key).data}
     return Table(merged, later.where)
 
 
+def _by_version(entries: Mapping[str, Table]) -> dict[Version, Table]:
+    return {Version.parse(name): entries[name] for name in sorted(entries, key=Version.parse)}
+
+
 def _arch(capability: Version, entry: Table, known_features: tuple[str, ...]) -> Arch:
-    suffixes = entry.texts("suffixes")
-    for suffix in suffixes:
-        if suffix not in SUFFIXES[1:]:
-            raise entry.error("suffixes", f'holds "{suffix}"', suggest(suffix, SUFFIXES[1:]))
     listed = entry.table("features")
     check_features(listed.data, known_features, f" in {entry.where}")
+    # An overlay removes a feature by setting it to false.
     features = {name: suffix for name, suffix in listed.data.items() if suffix is not False}
+    arch = entry.read(Arch, capability=capability, features=features, known_features=known_features)
+    for suffix in arch.suffixes:
+        if suffix not in SUFFIXES[1:]:
+            raise entry.error("suffixes", f'holds "{suffix}"', suggest(suffix, SUFFIXES[1:]))
     for name, suffix in features.items():
-        if suffix not in ("", *suffixes):
-            raise listed.wrong_type(name, f'"" or one of this entry\'s suffixes {list(suffixes)}')
-    arch = Arch(
-        capability=capability,
-        generation=entry.text("generation"),
-        family=entry.text("family", None if "f" in suffixes else ""),
-        products=entry.texts("products"),
-        min_cuda=entry.version("min-cuda"),
-        max_cuda=entry.optional_version("max-cuda"),
-        renamed_to=entry.optional_version("renamed-to"),
-        jetson=entry.flag("jetson"),
-        shares_code_from_cuda=entry.optional_version("shares-code-from-cuda"),
-        suffixes=suffixes,
-        shared_memory_per_block=entry.count("shared-memory-per-block"),
-        shared_memory_per_sm=entry.count("shared-memory-per-sm"),
-        threads_per_sm=entry.count("threads-per-sm"),
-        features=features,
-        known_features=known_features,
-    )
-    if arch.family and not re.fullmatch(r"[0-9]+\.x", arch.family):
+        if suffix not in ("", *arch.suffixes):
+            raise listed.wrong_type(name, f'"" or one of this entry\'s suffixes {list(arch.suffixes)}')
+    lacks_family = "f" in arch.suffixes and "family" not in entry
+    if lacks_family or (arch.family and not re.fullmatch(r"[0-9]+\.x", arch.family)):
         raise entry.wrong_type("family", f'written like "{capability.major}.x"')
     if arch.max_cuda and arch.max_cuda < arch.min_cuda:
         raise entry.error("max-cuda", f"is below min-cuda ({arch.min_cuda})")
@@ -143,3 +121,16 @@ def _arch(capability: Version, entry: Table, known_features: tuple[str, ...]) ->
     if per_block and per_sm and per_block > per_sm:
         raise entry.error("shared-memory-per-block", "is above shared-memory-per-sm", "both are in bytes")
     return arch
+
+
+def _release(entry: Table) -> Release:
+    entry.table("newest-compilers").allow_only("gcc", "clang")
+    return entry.read(Release)
+
+
+def _major(entry: Table, components: Mapping[str, Component]) -> MajorRelease:
+    entry.table("pip-requirements").allow_only(*components)
+    major = entry.read(MajorRelease)
+    if not re.fullmatch(r"\w+(/\w+)*", major.folder_for(0, "name")):
+        raise entry.wrong_type("pip-folder", 'a relative path such as "nvidia/cu{major}"')
+    return major

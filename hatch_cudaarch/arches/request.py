@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from .. import runtime
 from ..errors import CudaArchError, suggest
-from ..runtime import Version
+from ..runtime.machine import Gpu, Machine, driver
+from ..runtime.targets import Version
 from .model import Arch, Registry
 
-VARIABLES = ("HATCH_CUDAARCH_ARCHES", "TORCH_CUDA_ARCH_LIST", "CUDAARCHS")
 MAX_LENGTH = 4096
 
 _SEPARATORS = r"""[\s;,\\"'`\[\]\u2018\u2019\u201c\u201d\u3001]+"""
@@ -24,22 +22,22 @@ _CAPABILITY = re.compile(
 _EXAMPLE = 'write capabilities such as "8.0;9.0a;12.1+PTX", a generation, all, all-major or native'
 
 
-class Named(NamedTuple):
-    """A GPU that the user named."""
+class NamedGpu(NamedTuple):
+    """A GPU that the user named, and the kinds of image that the spelling asks for."""
 
     arch: Arch
     suffix: str = ""
-    code: bool = True
+    cubin: bool = True
     ptx: bool = False
 
     def __str__(self) -> str:
-        if not self.code:
+        if not self.cubin:
             return f"compute_{self.arch.capability.digits}{self.suffix}"
         return f"{self.arch.capability}{self.suffix}{'+PTX' if self.ptx else ''}"
 
 
-class Group(NamedTuple):
-    """A keyword, which stands for those of its members that the toolkit and the library allow."""
+class Keyword(NamedTuple):
+    """A word such as "all" or "Hopper". It stands for the members that the toolkit and the library allow."""
 
     word: str
     members: tuple[Arch, ...]
@@ -50,11 +48,15 @@ class Group(NamedTuple):
 
 
 class Request(NamedTuple):
+    """A list of GPUs, with the name of the variable or setting that it came from."""
+
     text: str
     source: str
-    items: tuple[Named | Group, ...]
-    faults: tuple[CudaArchError, ...]
-    """Kept, not raised, so that they are reported together with the faults that a toolkit shows."""
+    items: tuple[NamedGpu | Keyword, ...] = ()
+    errors: tuple[CudaArchError, ...] = ()
+    """These are not raised yet, so that they can be reported together with the toolkit's objections."""
+    is_default: bool = False
+    """True if nobody gave a list, so that it is "native"."""
 
     @property
     def is_for_this_machine(self) -> bool:
@@ -62,16 +64,17 @@ class Request(NamedTuple):
 
     @property
     def where(self) -> str:
+        """A phrase for error messages, such as ` in CUDAARCHS="90"`."""
         text = " ".join(self.text.split())
         return f' in {self.source}="{text}"' if self.source else f' in "{text}"'
 
 
-def find_request(registry: Registry, table: str = "", environ: Mapping[str, str] = os.environ) -> Request:
-    """The first list that is set and not blank: a variable, the hook's table, or else this machine."""
-    for source, text in [*((name, environ.get(name, "")) for name in VARIABLES), ("arches", table)]:
+def first_request(lists: Iterable[tuple[str, str]], registry: Registry) -> Request:
+    """Parse the first (source, text) pair that is not blank. If all are, the request is this machine."""
+    for source, text in lists:
         if _words(text):
             return parse_request(text, registry, source)
-    return parse_request("native", registry, "default")
+    return parse_request("native", registry, "default")._replace(is_default=True)
 
 
 def parse_request(text: str, registry: Registry, source: str = "") -> Request:
@@ -79,47 +82,54 @@ def parse_request(text: str, registry: Registry, source: str = "") -> Request:
         raise CudaArchError(
             f"{source or 'the list'} has {len(text):,} characters; the limit is {MAX_LENGTH:,}"
         )
-    where = Request(text, source, (), ()).where
+    where = Request(text, source).where
     if not (words := _words(text)):
         raise CudaArchError("the architecture list is empty", _EXAMPLE)
     _refuse_decimal_commas(text, registry, where)
-    items: list[Named | Group] = []
-    faults = []
+    items: list[NamedGpu | Keyword] = []
+    errors = []
     for word in words:
         try:
             items += _parse_word(word, registry, where)
-        except CudaArchError as fault:
-            faults.append(fault)
-    return Request(text.strip(), source, tuple(items), tuple(faults))
+        except CudaArchError as error:
+            errors.append(error)
+    return Request(text.strip(), source, tuple(items), tuple(errors))
 
 
-def parse_capability(text: str, registry: Registry, where: str = "") -> Version:
-    """One capability in any spelling, whether or not the registry knows it."""
+def parse_capability(text: str, registry: Registry) -> Version:
+    """Read one capability in any spelling, or a product. The capability need not be in the registry."""
     words = _words(text)
     match = _CAPABILITY.fullmatch(words[0].lower()) if len(words) == 1 else None
     found = registry.by_product(text)
-    # "5090" and "4090" read as capabilities too, but of no GPU.
+    # A product such as "5090" also looks like a capability, 509.0, which no GPU has.
     if match and (_capability(match, registry) in registry.arches or match["minor"] or not found):
         return _capability(match, registry)
     if len(found) == 1:
         return found[0].capability
     if found:
         choices = (f"{arch.capability}: {', '.join(arch.products)}" for arch in found)
-        raise CudaArchError(f'"{text}"{where} fits more than one GPU', *choices)
+        raise CudaArchError(f'"{text}" fits more than one GPU', *choices)
     raise CudaArchError(
-        f'"{text}"{where} is neither a compute capability nor a product in the registry',
+        f'"{text}" is neither a compute capability nor a product in the registry',
         "`hatch-cudaarch list` shows both; `hatch-cudaarch doctor` shows this machine's",
     )
 
 
-def parse_gpus(text: str, registry: Registry) -> list[Version]:
-    """This machine's GPUs for "native"; else a list of capabilities, or one product."""
+def parse_machines(text: str, registry: Registry) -> list[Machine]:
+    """Read "native", a list of capabilities or one product. Only "native" tells the driver and the CPU."""
     words = _words(text)
     if [word.lower() for word in words] == ["native"]:
-        return list(dict.fromkeys(Version.parse(gpu.capability) for gpu in _visible_gpus()))
+        return list({gpu.capability: driver().machine(gpu) for gpu in _visible_gpus()}.values())
     _refuse_decimal_commas(text, registry, "")
     is_list = words and all(_CAPABILITY.fullmatch(word.lower()) for word in words)
-    return [parse_capability(word, registry) for word in (words if is_list else [text])]
+    return [
+        registry.arch(parse_capability(name, registry)).machine for name in (words if is_list else [text])
+    ]
+
+
+def arch_of(gpu: Gpu, registry: Registry) -> Arch:
+    """Look up the entry of a visible GPU."""
+    return registry.arch(Version.parse(gpu.capability), f" of GPU {gpu.device}, {gpu.name}")
 
 
 def parse_cuda(text: str) -> Version:
@@ -130,6 +140,7 @@ def parse_cuda(text: str) -> Version:
 
 
 def _words(text: str) -> list[str]:
+    """Split a list that may have been pasted with full-width, invisible or quoting characters."""
     visible = "".join(c for c in unicodedata.normalize("NFKC", text) if unicodedata.category(c) != "Cf")
     joined = "+".join(piece.strip() for piece in visible.split("+"))
     return [word for word in re.split(_SEPARATORS, joined) if word]
@@ -145,16 +156,16 @@ def _refuse_decimal_commas(text: str, registry: Registry, where: str) -> None:
             )
 
 
-def _parse_word(word: str, registry: Registry, where: str) -> list[Named] | list[Group]:
+def _parse_word(word: str, registry: Registry, where: str) -> list[NamedGpu] | list[Keyword]:
     name = word.lower().removesuffix("+ptx")
     with_ptx = name != word.lower()
     if name == "native":
-        return _native(registry, with_ptx)
+        return [NamedGpu(arch_of(gpu, registry), ptx=with_ptx) for gpu in _visible_gpus()]
     if name in ("all", "all-major"):
-        return [Group(name, tuple(registry.arches.values()), name == "all-major")]
+        return [Keyword(name, tuple(registry.arches.values()), name == "all-major")]
     if members := registry.generations().get(name.removesuffix("+tegra")):
         wanted = [arch for arch in members if arch.jetson or not name.endswith("+tegra")]
-        return [Group(word, tuple(wanted))]
+        return [Keyword(word, tuple(wanted))]
     if not (match := _CAPABILITY.fullmatch(name)):
         raise CudaArchError(f'cannot read "{word}"{where}', _hint(name, registry))
 
@@ -166,37 +177,29 @@ def _parse_word(word: str, registry: Registry, where: str) -> list[Named] | list
             f'"{word}"{where}: capability {capability} has no "{suffix}" target', f"write {spellings}"
         )
     ptx_only = match["prefix"] == "compute" or match["kind"] == "virtual"
-    # As in CMake, bare digits ask for both code and PTX.
+    # As in CMake, bare digits such as 121 ask for both a cubin and PTX.
     bare = not (match["prefix"] or match["minor"] or match["kind"]) and capability.digits == match["major"]
-    return [Named(arch, suffix, code=not ptx_only, ptx=ptx_only or with_ptx or bare)]
+    return [NamedGpu(arch, suffix, cubin=not ptx_only, ptx=ptx_only or with_ptx or bare)]
 
 
 def _capability(match: re.Match[str], registry: Registry) -> Version:
     number = int(match["major"])
     if match["minor"]:
         return Version(number, int(match["minor"]))
-    # YAML turns 12.0 into 12, and nobody means 1.2 by it.
+    # YAML turns 12.0 into 12, so a small number is read as a major and not as the digits of 1.2.
     is_major = not match["prefix"] and number <= max(registry.arches).major + 1
     return Version(number, 0) if is_major else Version.from_digits(number)
 
 
-def _visible_gpus() -> tuple[runtime.Gpu, ...]:
-    driver = runtime.driver()
-    if not driver.gpus:
+def _visible_gpus() -> tuple[Gpu, ...]:
+    if not driver().gpus:
         raise CudaArchError(
-            f'"native" needs a GPU, and there is none: {driver.problem}',
+            f'"native" needs a GPU, and there is none: {driver().problem}',
             'name the GPUs instead, for example TORCH_CUDA_ARCH_LIST="9.0;12.1",',
             'or arches = ["9.0", "12.1"] in [tool.hatch.build.hooks.cudaarch]',
             "`hatch-cudaarch list` shows the capability of each product",
         )
-    return driver.gpus
-
-
-def _native(registry: Registry, with_ptx: bool) -> list[Named]:
-    return [
-        Named(registry.arch(Version.parse(gpu.capability), f" of GPU {gpu.device}, {gpu.name}"), ptx=with_ptx)
-        for gpu in _visible_gpus()
-    ]
+    return driver().gpus
 
 
 def _hint(name: str, registry: Registry) -> str:
@@ -204,5 +207,4 @@ def _hint(name: str, registry: Registry) -> str:
         return f'did you mean "{near[1]}.{near[2]}{near[3]}{"+PTX" if near[4] else ""}"?'
     if len(found := registry.by_product(name)) == 1:
         return f"that product has capability {found[0].capability}: write that"
-    hint = suggest(name, ["all", "all-major", "native", *registry.generations()])
-    return hint if hint.endswith("?") else _EXAMPLE
+    return suggest(name, ["all", "all-major", "native", *registry.generations()], otherwise=_EXAMPLE)

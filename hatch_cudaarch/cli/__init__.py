@@ -1,4 +1,8 @@
-"""The command line. Each command is a module with `run(options) -> Report`, imported when it is used."""
+"""The command line, which only parses arguments and prints answers.
+
+Each command is a module with `run(options, environment) -> Report`. It is imported only when it is used,
+so that `list` does not pay for what `doctor` needs.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +16,12 @@ from pathlib import Path
 
 from ..arches.formats import FORMATS
 from ..errors import CudaArchError
+from ..settings.environment import Environment
+from ..shipped import VERSION
 from .output import Report, printable
 
 BAD_INPUT = 2
-# As a shell reports SIGINT and SIGPIPE.
+# A shell reports death by SIGINT and by SIGPIPE with these statuses.
 INTERRUPTED, PIPE_CLOSED = 130, 141
 
 
@@ -25,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         description="CUDA architectures: what they can do, what to build for them, and what a wheel covers.",
         epilog='Exit status: 0; 1 for "no" (not covered, a check failed); 2 for bad input.',
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     overlay = {"action": "append", "metavar": "FILE", "help": "overlay the registry with this file"}
     parser.add_argument("--registry", dest="overlays", default=[], **overlay)  # type: ignore[arg-type]
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -35,45 +42,57 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument("--registry", default=[], **overlay)  # type: ignore[arg-type]
         return added
 
-    listing = command("list", "the registry as a table")
+    listing = command("list", "list the GPUs in the registry")
     listing.add_argument("--feature", action="append", default=[], help="only GPUs with this feature")
     listing.add_argument("--cuda", metavar="VERSION", help="only GPUs that this CUDA release builds")
 
-    show = command("show", "all about one GPU, and which targets run on it")
+    show = command("show", "describe one GPU, and the targets that run on it")
     show.add_argument("gpu", nargs="+", help='a capability (12.1), a product ("RTX 5090") or native')
 
-    resolve = command("resolve", "the targets for a list of GPUs")
+    resolve = command("resolve", "turn a list of GPUs into targets")
     resolve.add_argument("list", nargs="+", help='such as "8.0;9.0a;12.1+PTX", Hopper, all or native')
     resolve.add_argument(
-        "--requires", action="append", default=[], metavar="FEATURE", help="every GPU needs it"
+        "--requires",
+        action="append",
+        default=[],
+        metavar="FEATURE",
+        help="a feature that every GPU must have",
     )
     resolve.add_argument(
-        "--prefers", action="append", default=[], metavar="FEATURE", help="used where it exists"
+        "--prefers",
+        action="append",
+        default=[],
+        metavar="FEATURE",
+        help="a feature to use on the GPUs that have it",
     )
-    resolve.add_argument("--shared-memory", type=int, metavar="BYTES", help="what one block needs")
+    resolve.add_argument(
+        "--shared-memory", type=int, metavar="BYTES", help="the shared memory that one thread block needs"
+    )
     resolve.add_argument("--cuda", metavar="VERSION", help="the CUDA release that must build them")
     resolve.add_argument("--format", choices=FORMATS, default="targets", help="the tool that will read them")
 
-    plan = command("plan", "what a build would do; compiles nothing")
+    plan = command("plan", "say what a build would do, without compiling")
     plan.add_argument("project", nargs="?", type=Path, default=Path(), help="its folder (default: this one)")
 
-    inspect = command("inspect", "which GPUs a wheel, library, object, executable or folder covers")
+    inspect = command("inspect", "say which GPUs a wheel, library, object, executable or folder covers")
     inspect.add_argument("path", type=Path)
     inspect.add_argument(
         "--gpu", action="append", default=[], help="exit 1 unless covered: 12.1, a product, native"
     )
     inspect.add_argument("--strict", action="store_true", help="with --gpu, every fatbin must cover it")
 
-    command("doctor", "GPUs, driver, toolkits, compiler and torch, and what does not fit")
-    command("check", "the registry against the toolkit's own ptxas")
+    command("doctor", "check that the GPUs, driver, toolkits, compiler and torch fit together")
+    command("check", "compare the registry with the installed toolkit")
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    options.overlays += options.registry
+    environment = Environment.current([*options.overlays, *options.registry])
     try:
-        report: Report = importlib.import_module(f"{__name__}.{options.command}_command").run(options)
+        report: Report = importlib.import_module(f"{__name__}.{options.command}_command").run(
+            options, environment
+        )
         print(
             json.dumps(report.data, indent=2) if options.json else printable("\n".join(report.lines)),
             flush=True,
@@ -84,7 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        # Or Python would complain once more when it flushes at exit.
+        # Python flushes stdout at exit, and would report the closed pipe a second time.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     return 0 if report.ok else 1

@@ -2,22 +2,16 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ..arches.model import check_features
-from ..arches.registry import load_registry
+from ..arches.registry import read_registry
 from ..arches.request import parse_cuda
+from ..settings.environment import Environment
 from .output import Report, arch_data, listed, table
 
 
-def run(options: Namespace) -> Report:
-    registry = load_registry(*options.overlays)
-    features = listed(options.feature)
-    check_features(features, registry.features)
+def run(options: Namespace, environment: Environment) -> Report:
+    registry = read_registry(*environment.overlays)
     cuda = None if options.cuda is None else parse_cuda(options.cuda)
-    arches = [
-        arch
-        for arch in registry.arches.values()
-        if all(map(arch.supports, features)) and (cuda is None or arch.builds_with(cuda))
-    ]
+    arches = registry.matching(listed(options.feature), cuda)
     rows = [("GPU", "generation", "family", "suffixes", "FP4", "CUDA", "products")]
     rows += [
         (

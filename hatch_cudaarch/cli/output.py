@@ -1,4 +1,4 @@
-"""Text for a terminal or a pipe."""
+"""Format a command's answer for a terminal or a pipe."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..arches.model import Arch
+from ..runtime.records import to_json
 
 
 class Report(NamedTuple):
+    """A command's answer: `data` for --json, or else `lines`. If it is not `ok`, the exit status is 1."""
+
     data: Any
     lines: Iterable[str]
     ok: bool = True
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
-    """Aligned columns. A terminal gets the last one wrapped; a pipe gets a line for each row."""
+    """Align the columns. On a terminal the last column is wrapped, and in a pipe each row is one line."""
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
     lines = []
     for *cells, last in rows:
@@ -43,29 +46,15 @@ def wrap(text: str, first: str = "", later: str = "  ") -> list[str]:
 
 
 def printable(text: str) -> str:
-    """File names in a stranger's archive must not steer the terminal."""
+    """Escape control characters, so that a file name in an archive cannot send commands to the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def listed(options: Iterable[str]) -> list[str]:
-    """An option may be repeated, or hold a list."""
+    """Collect the words of an option that may be repeated or may hold a list."""
     return [word for option in options for word in re.split(r"[,;\s]+", option.lower()) if word]
 
 
 def arch_data(arch: Arch) -> dict[str, Any]:
-    """With the registry's keys."""
-    return {
-        "capability": str(arch.capability),
-        "generation": arch.generation,
-        "family": arch.family or None,
-        "products": arch.products,
-        "min-cuda": str(arch.min_cuda),
-        "max-cuda": arch.max_cuda and str(arch.max_cuda),
-        "renamed-to": arch.renamed_to and str(arch.renamed_to),
-        "jetson": arch.jetson,
-        "suffixes": arch.suffixes,
-        "shared-memory-per-block": arch.shared_memory_per_block,
-        "shared-memory-per-sm": arch.shared_memory_per_sm,
-        "threads-per-sm": arch.threads_per_sm,
-        "features": arch.features,
-    }
+    """Return a registry entry for --json, under the registry's own keys."""
+    return {"capability": str(arch.capability), **to_json(arch), "family": arch.family or None}

@@ -2,27 +2,30 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ..arches.model import Arch, Registry
-from ..arches.registry import load_registry
-from ..arches.request import parse_gpus
+from ..arches.model import Arch
+from ..arches.registry import read_registry
+from ..arches.request import parse_machines
 from ..errors import CudaArchError
-from ..runtime import SUFFIXES, Target
+from ..settings.environment import Environment
 from .output import Report, arch_data, table
 
 
-def run(options: Namespace) -> Report:
-    registry = load_registry(*options.overlays)
-    capability, *others = parse_gpus(" ".join(options.gpu), registry)
-    if others:
+def run(options: Namespace, environment: Environment) -> Report:
+    registry = read_registry(*environment.overlays)
+    capabilities = [machine.capability for machine in parse_machines(" ".join(options.gpu), registry)]
+    if len(capabilities) > 1:
         raise CudaArchError(
-            f"these are several GPUs: {', '.join(map(str, [capability, *others]))}", "show one at a time"
+            f"these are several GPUs: {', '.join(map(str, capabilities))}", "show one at a time"
         )
-    arch = registry.arch(capability)
-    code = _running(registry, arch, is_ptx=False)
-    ptx = _running(registry, arch, is_ptx=True)
-    own_ptx = [name for name in ptx if name[-1] in SUFFIXES or name == f"compute_{capability.digits}"]
-    later = registry.compatibility(arch.shares_code_from_cuda)
-    shared = [t for t in registry.code_targets() if later.runs(t, capability) and str(t) not in code]
+    arch = registry.arch(capabilities[0])
+    running = registry.targets_running_on(arch)
+    cubins = [target for target in running if not target.is_ptx]
+    own_ptx = [
+        each for each in running if each.is_ptx and (each.suffix or each.capability == arch.capability)
+    ]
+    from_later_toolkits = [
+        each for each in registry.targets_running_on(arch, arch.shares_code_from_cuda) if each not in running
+    ]
 
     rows = [
         ("generation", arch.generation),
@@ -33,30 +36,20 @@ def run(options: Namespace) -> Report:
         ("shared memory, block", _bytes(arch.shared_memory_per_block)),
         ("shared memory, SM", _bytes(arch.shared_memory_per_sm)),
         ("threads, SM", str(arch.threads_per_sm or "")),
-        ("runs code for", " ".join(code)),
-        (f"and from CUDA {arch.shares_code_from_cuda}", " ".join(map(str, shared))),
-        ("runs PTX for", f"{' '.join(own_ptx)}, and plain PTX for any earlier capability"),
+        ("runs code for", " ".join(map(str, cubins))),
+        (f"and from CUDA {arch.shares_code_from_cuda}", " ".join(map(str, from_later_toolkits))),
+        ("runs PTX for", f"{' '.join(map(str, own_ptx))}, and plain PTX for any earlier capability"),
     ]
     features = [
-        (name, _unlocked_by(arch, name), feature.description) for name, feature in registry.features.items()
+        (name, _availability(arch, name), feature.description) for name, feature in registry.features.items()
     ]
-    lines = [f"compute capability {capability}", *table([row for row in rows if row[1]], "  ")]
+    lines = [f"compute capability {arch.capability}", *table([row for row in rows if row[1]], "  ")]
     lines += ["features", *table(features, "  ")]
-    return Report({**arch_data(arch), "runs": [*code, *ptx]}, lines)
+    return Report({**arch_data(arch), "runs": list(map(str, running))}, lines)
 
 
-def _running(registry: Registry, arch: Arch, is_ptx: bool) -> list[str]:
-    targets = (target._replace(is_ptx=is_ptx) for target in registry.code_targets())
-    return [str(target) for target in targets if registry.compatibility().runs(target, arch.capability)]
-
-
-def _unlocked_by(arch: Arch, feature: str) -> str:
-    if arch.supports(feature, ""):
-        return "yes"
-    suffixes = (
-        suffix for suffix in sorted(SUFFIXES) if suffix in arch.suffixes and arch.supports(feature, suffix)
-    )
-    return " or ".join(str(Target(False, arch.capability, suffix)) for suffix in suffixes) or "no"
+def _availability(arch: Arch, feature: str) -> str:
+    return "yes" if arch.supports(feature, "") else " or ".join(map(str, arch.targets_with(feature))) or "no"
 
 
 def _bytes(count: int | None) -> str:

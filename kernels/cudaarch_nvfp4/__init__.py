@@ -1,7 +1,9 @@
-"""NVFP4 for PyTorch: values in 4.5 bits. CUDA tensors run the kernels, and CPU tensors the reference."""
+"""NVFP4 for PyTorch, which stores a value in 4.5 bits.
+
+CUDA tensors run the kernels, and CPU tensors run the same arithmetic in `reference`.
+"""
 
 from . import reference
-from ._functional import dequantize, global_scale, linear, quantize, scaled_mm
 from ._interop import (
     from_comfy_kitchen,
     from_compressed_tensors,
@@ -13,6 +15,7 @@ from ._interop import (
 from ._layout import Layout
 from ._model import ConversionReport, quantize_model
 from ._module import Linear
+from ._operations.functional import dequantize, global_scale, linear, quantize, scaled_mm
 from ._tensor import QuantizedTensor
 
 __all__ = [

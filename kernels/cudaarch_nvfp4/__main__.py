@@ -10,9 +10,10 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from . import _cuda, _tensor_cores, dequantize, global_scale, linear, quantize, reference, scaled_mm
+from . import dequantize, global_scale, linear, quantize, reference, scaled_mm
 from ._checks import FLOATS
 from ._layout import Layout
+from ._operations import launch, tensor_cores
 from ._timing import copies_to_exceed_cache, gpu_microseconds
 
 _FORMATS: list[tuple[bool, Layout]] = [(False, "swizzled"), (True, "linear")]
@@ -21,7 +22,7 @@ Outcome = tuple[bool, str]
 
 
 def _hard_values(dtype: torch.dtype) -> Tensor:
-    """Every 16-bit pattern, in order and shuffled; exact ties; and ordinary values."""
+    """Return every 16-bit pattern, both in order and shuffled, then exact ties and ordinary values."""
     patterns = (
         torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16 if dtype == torch.float32 else dtype)
     )
@@ -31,7 +32,7 @@ def _hard_values(dtype: torch.dtype) -> Tensor:
 
 
 def _same(actual: Tensor, expected: Tensor) -> bool:
-    """Equal bit for bit, except that any NaN equals any other."""
+    """Compare bit for bit, except that any NaN equals any other."""
     actual, expected = (
         torch.where(t.isnan(), 0.1, t).view(torch.int32) for t in (actual.cpu().float(), expected.float())
     )
@@ -46,7 +47,7 @@ def _conversion() -> Outcome:
     from ._cudaarch import supports
 
     device = torch.cuda.current_device()
-    if _cuda.converts_in_hardware():
+    if launch.converts_in_hardware():
         return True, "in hardware"
     if supports("fp4", device=device):
         return False, "in software, although this GPU has the instruction: rebuild, naming this GPU"
@@ -90,7 +91,7 @@ def _linear() -> Outcome:
 
 
 def _scaled_mm() -> Outcome:
-    if not _tensor_cores.available(torch.cuda.current_device()):
+    if not tensor_cores.available(torch.cuda.current_device()):
         return True, "does not apply (this GPU has no FP4 tensor cores)"
     worst = 0.0
     for a_format, b_format in product(_FORMATS, repeat=2):
@@ -135,7 +136,8 @@ def _test_current_device() -> bool:
     device = torch.cuda.current_device()
     found = gpu(device)
     print(f"GPU {device}: {found.name}, compute capability {found.capability}, torch {torch.__version__}")
-    _cuda.converts_in_hardware()  # raises the loader's error once, not in each check
+    # If the wheel has no code for this GPU, this raises the loader's error once instead of in each check.
+    launch.converts_in_hardware()
     torch.manual_seed(0)
     all_passed = True
     for name, check in _CHECKS.items():
@@ -150,7 +152,7 @@ def _test_current_device() -> bool:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Exit status: 0 if all is well, 1 if a check failed or none could run, 2 for bad arguments."""
+    """Return 0 if all checks pass, and 1 if one fails or none can run. Bad arguments exit with 2."""
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     parser.add_argument("--device", type=int, default=0, metavar="INDEX", help="the GPU to test (default: 0)")
     device = parser.parse_args(arguments).device

@@ -1,4 +1,4 @@
-"""Checks on arguments. None reads a value on a GPU, so none waits for one."""
+"""Check arguments. No check reads a value from a GPU, because that would wait for the GPU."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from torch import Tensor
 from ._layout import BLOCK
 from ._tensor import QuantizedTensor
 
+# The package has another name, such as "mypkg.nvfp4", when a wheel bundles it.
+PACKAGE = __name__.rpartition(".")[0]
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _LARGEST_SCALE = torch.finfo(torch.float32).max
@@ -50,13 +52,13 @@ def check_quantized(name: str, q: object) -> None:
     if not isinstance(q, QuantizedTensor):
         kind = f"{type(q).__module__}.{type(q).__qualname__}"
         raise TypeError(
-            f"{name} must be a {__package__}.QuantizedTensor, not {kind}: "
+            f"{name} must be a {PACKAGE}.QuantizedTensor, not {kind}: "
             "make one with quantize, QuantizedTensor.from_state_dict or a from_* function"
         )
 
 
 def check_product(left: Tensor | QuantizedTensor, weight: QuantizedTensor, bias: Tensor | None) -> None:
-    """That `left @ weight.T + bias` makes sense."""
+    """Check the shapes and devices in `left @ weight.T + bias`."""
     shape, packed, device = left.shape, weight.data.shape, left.device
     if len(packed) != 2 or not shape or shape[-1] != packed[1] * 2:
         raise ValueError(

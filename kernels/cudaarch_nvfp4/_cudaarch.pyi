@@ -1,2 +1,2 @@
-# The build hook writes _cudaarch.py, a copy of this module. The stub lets mypy check a bare checkout.
-from hatch_cudaarch.runtime import *  # noqa: F403
+# The build hook generates _cudaarch.py from these modules. This stub lets mypy check a bare checkout.
+from hatch_cudaarch.runtime.loader import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""Other libraries' NVFP4 tensors. Each pair of functions knows one library's conventions.
+"""Convert to and from other libraries' NVFP4 tensors. Each pair of functions knows one library's conventions.
 
 Codes and block scales are carried over bit for bit, and shared where they need no rearranging.
 """
@@ -35,7 +35,8 @@ def _wrap(data: Tensor, scales: Tensor, scale: Tensor, *, hi_first: bool, layout
         scales = scales.view(torch.float8_e4m3fn)
     shape = scales_shape((*data.shape[:-1], data.shape[-1] * 2), layout)
     if layout == "swizzled" and scales.numel() == shape[0] * shape[1]:
-        scales = scales.view(shape)  # every library gives these bytes another shape
+        # Every library gives the same swizzled bytes a different shape.
+        scales = scales.view(shape)
     return QuantizedTensor(data, scales, _scalar(scale, data), hi_first=hi_first, layout=layout)
 
 
@@ -66,7 +67,7 @@ def from_torchao(tensor: Any) -> QuantizedTensor:
 
 
 def to_torchao(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Any:
-    """torchao's `NVFP4Tensor`, standing for values of `dtype`."""
+    """Return torchao's `NVFP4Tensor`, which will present its values as `dtype`."""
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
     check_quantized("q", q)
@@ -74,11 +75,12 @@ def to_torchao(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Any:
         raise ValueError(
             f"torchao needs two dimensions or more, not shape {tuple(q.shape)}: quantize x[None]"
         )
-    # torchao swizzles a batch only if each matrix fills its tiles; linear scales always do.
+    # torchao takes swizzled scales for a batch only if each matrix fills its tiles, so those go linear.
     swizzled = q.layout == "swizzled" and len(q.shape) == 2
     q = q.detach().repack(hi_first=False, layout="swizzled" if swizzled else "linear")
     scales = q.scales
-    if swizzled:  # it shapes a tile as 32 x 16
+    if swizzled:
+        # torchao views each tile of 128 x 4 scales as 32 x 16.
         scales = scales.view(scales.shape[0] // TILE_ROWS * 32, scales.shape[1] // TILE_COLS * 16)
     return NVFP4Tensor(q.data, scales, BLOCK, dtype, q.global_scale, is_swizzled_scales=swizzled)
 
@@ -90,7 +92,7 @@ def from_compressed_tensors(state: Mapping[str, Tensor], prefix: str = "") -> Qu
 
 
 def to_compressed_tensors(q: QuantizedTensor, prefix: str = "") -> dict[str, Tensor]:
-    """The tensors of one layer of an `nvfp4-pack-quantized` checkpoint."""
+    """Return the tensors of one layer of an `nvfp4-pack-quantized` checkpoint."""
     q = _matrix(q, "compressed-tensors").repack(hi_first=False, layout="linear")
     parts = (q.data, q.scales, q.global_scale.reciprocal().view(1))
     return {prefix + name: part for name, part in zip(_COMPRESSED_TENSORS_KEYS, parts, strict=True)}
@@ -113,7 +115,7 @@ def from_comfy_kitchen(tensor: Any) -> QuantizedTensor:
 
 
 def to_comfy_kitchen(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Any:
-    """comfy-kitchen's `QuantizedTensor`, standing for values of `dtype`."""
+    """Return comfy-kitchen's `QuantizedTensor`, which will present its values as `dtype`."""
     from comfy_kitchen import tensor as comfy  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
     q = _matrix(q, "comfy-kitchen").repack(hi_first=True, layout="swizzled")

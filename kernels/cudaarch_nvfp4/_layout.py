@@ -19,12 +19,12 @@ TILE_COLS = 4
 
 
 def data_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape of the packed codes of a tensor of this shape."""
+    """Return the shape of the packed codes of a tensor of this shape."""
     return (*shape[:-1], shape[-1] // 2)
 
 
 def scales_shape(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
-    """The shape of the block scales of a tensor of this shape."""
+    """Return the shape of the block scales of a tensor of this shape."""
     *leading, width = shape
     if layout == "linear":
         return (*leading, width // BLOCK)
@@ -35,7 +35,7 @@ def scales_shape(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
 
 
 def swizzle(scales: Tensor) -> Tensor:
-    """Linear scales, padded with zeros and put in tiles."""
+    """Pad linear scales with zeros, and arrange them in the tiles that cuBLAS reads."""
     rows, cols = math.prod(scales.shape[:-1]), scales.shape[-1]
     height, width = scales_shape((rows, cols * BLOCK), "swizzled")
     padded = scales.new_zeros((height, width), dtype=torch.uint8)
@@ -45,7 +45,7 @@ def swizzle(scales: Tensor) -> Tensor:
 
 
 def unswizzle(scales: Tensor, shape: Sequence[int]) -> Tensor:
-    """The linear scales of a tensor of this shape, from its swizzled ones."""
+    """Turn the swizzled scales of a tensor of this shape into linear ones."""
     height, width = scales.shape
     tiles = scales.view(torch.uint8).view(height // TILE_ROWS, width // TILE_COLS, 32, 4, TILE_COLS)
     rows = tiles.transpose(1, 3).reshape(height, width)[: math.prod(shape[:-1]), : shape[-1] // BLOCK]
@@ -53,5 +53,5 @@ def unswizzle(scales: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def swap_nibbles(data: Tensor) -> Tensor:
-    """Packed codes in the other nibble order."""
+    """Return packed codes in the other nibble order."""
     return (data << 4) | (data >> 4)

@@ -1,4 +1,4 @@
-"""Replacing a model's linear layers with NVFP4 ones."""
+"""Replace a model's linear layers with NVFP4 ones."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ._checks import FLOATS
-from ._functional import quantize
 from ._layout import BLOCK
 from ._module import Linear
+from ._operations.functional import quantize
+from ._torch_private import has_hooks
 
-# GPT-2's linear layer, which stores its weight transposed. Named, so that transformers need not be there.
+# GPT-2's linear layer stores its weight transposed. It is matched by name, so transformers stays optional.
 _TRANSPOSED_LINEAR = "transformers.pytorch_utils.Conv1D"
 _PARENTS_THAT_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
@@ -49,7 +50,7 @@ def _weight(layer: nn.Module) -> Tensor:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Whether `pattern` fits a run of whole components of the dotted `name`."""
+    """Match whole components of a dotted name: "layers.1" matches "model.layers.1.mlp", not "layers.10"."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
@@ -61,8 +62,8 @@ def _parent(model: nn.Module, name: str) -> nn.Module:
     return model.get_submodule(name.rpartition(".")[0])
 
 
-def _obstacle(model: nn.Module, names: list[str], holders: dict[int, list[str]]) -> str | None:
-    """Why the layer that goes by these names must be left, if it must."""
+def _reason_to_leave(model: nn.Module, names: list[str], holders: dict[int, list[str]]) -> str | None:
+    """`names` are all the names of one layer. `holders` has the names of each parameter, by its id."""
     layer = model.get_submodule(names[0])
     if isinstance(layer, Linear):
         return "it is NVFP4 already"
@@ -71,8 +72,7 @@ def _obstacle(model: nn.Module, names: list[str], holders: dict[int, list[str]])
             return f"its parent, a {type(parent).__name__}, reads the weight itself"
     if type(layer) is not nn.Linear and not _is_transposed(layer):
         return f"it is a {type(layer).__name__}, which may compute something other than nn.Linear"
-    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    if any(hooks) or "forward" in vars(layer):
+    if has_hooks(layer) or "forward" in vars(layer):
         return "it has hooks, which would be lost"
     if type(layer.weight) is not nn.Parameter:
         return f"its weight is a {type(layer.weight).__name__}, not a plain parameter"
@@ -88,7 +88,10 @@ def _obstacle(model: nn.Module, names: list[str], holders: dict[int, list[str]])
 
 
 def _plan(model: nn.Module, skip: list[str], lm_head: bool) -> tuple[list[list[str]], dict[str, str]]:
-    """The names of each layer to convert, and the reasons for the rest. It keeps no layer alive."""
+    """Return the names of each layer to convert, and the reason for each that is left.
+
+    Only names are returned, so that a layer's weight is freed as soon as the layer is replaced.
+    """
     layers: dict[int, list[str]] = defaultdict(list)
     for name, layer in model.named_modules(remove_duplicate=False):
         if isinstance(layer, nn.Linear | Linear) or _is_transposed(layer):
@@ -107,7 +110,7 @@ def _plan(model: nn.Module, skip: list[str], lm_head: bool) -> tuple[list[list[s
     skipped: dict[str, str] = {}
     for names in layers.values():
         asked = [pattern for pattern in skip if any(_matches(name, pattern) for name in names)]
-        reason = f"it matches skip={asked[0]!r}" if asked else _obstacle(model, names, holders)
+        reason = f"it matches skip={asked[0]!r}" if asked else _reason_to_leave(model, names, holders)
         if not reason and not lm_head and any(_matches(name, "lm_head") for name in names):
             reason = "the output layer loses the most accuracy; lm_head=True converts it"
         if reason:
@@ -136,7 +139,8 @@ def quantize_model(
 
     `skip` holds names or shell patterns of layers to leave, or of modules around them: `"layers.0"`,
     `"*_proj"`. A language model's output layer is left unless `lm_head` is true. With `device`, each layer
-    is quantized there and the rest follows, so a model that is too large for a GPU can be put on it.
+    is quantized there and the rest of the model is moved there at the end. That way the unquantized model
+    never has to fit on the GPU.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from . import _checks
-from ._functional import linear, quantize
 from ._layout import BLOCK, data_shape, scales_shape
+from ._operations.functional import linear, quantize
 from ._tensor import STORED_FORMAT, STORED_TENSORS, QuantizedTensor
 
 _DATA, _SCALES, _GLOBAL_SCALE = STORED_TENSORS
-# `Module.to(dtype)` casts every floating buffer, so the scales pass through it as integers.
-_DISGUISES = {_SCALES: (torch.uint8, torch.float8_e4m3fn), _GLOBAL_SCALE: (torch.int32, torch.float32)}
+# `Module.to(dtype)` casts every floating-point buffer, so the scales are viewed as integers while it runs.
+_INTEGER_VIEWS = {_SCALES: (torch.uint8, torch.float8_e4m3fn), _GLOBAL_SCALE: (torch.int32, torch.float32)}
 
 
 class Linear(nn.Module):
@@ -47,7 +47,7 @@ class Linear(nn.Module):
 
     @classmethod
     def from_quantized(cls, weight: QuantizedTensor, bias: Tensor | None = None) -> Linear:
-        """A layer around weights of shape `[out_features, in_features]`. Nothing is requantized."""
+        """Make a layer from weights of shape `[out_features, in_features]`. Nothing is requantized."""
         _checks.check_quantized("weight", weight)
         _checks.check_product(weight, weight, bias)
         layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta")
@@ -62,7 +62,7 @@ class Linear(nn.Module):
 
     @classmethod
     def from_linear(cls, layer: nn.Linear) -> Linear:
-        """`layer` with its weights quantized and its bias shared."""
+        """Make a layer with the quantized weights of `layer`. The two share their bias."""
         return cls.from_quantized(quantize(layer.weight.detach()), layer.bias).train(layer.training)
 
     @property
@@ -79,12 +79,12 @@ class Linear(nn.Module):
         return f"{features}, bias={self.bias is not None}, NVFP4"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        for name, (integer, _) in _DISGUISES.items():
+        for name, (integer, _) in _INTEGER_VIEWS.items():
             setattr(self, name, self.get_buffer(name).view(integer))
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
-            for name, (_, floating) in _DISGUISES.items():
+            for name, (_, floating) in _INTEGER_VIEWS.items():
                 setattr(self, name, self.get_buffer(name).view(floating))
         return self
 

@@ -1,4 +1,4 @@
-"""A quantized tensor, together with all that is needed to read it."""
+"""A quantized tensor, together with everything that is needed to decode it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _check_part(name: str, part: object, dtype: torch.dtype) -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
-    """NVFP4 values. The nibble order and layout have no defaults: a wrong guess decodes to noise."""
+    """NVFP4 values. The nibble order and layout have no defaults, since a wrong guess decodes to noise."""
 
     data: Tensor
     """uint8 `[..., K / 2]`: two E2M1 codes in each byte."""
@@ -93,18 +93,18 @@ class QuantizedTensor:
         return self.global_scale.requires_grad
 
     def detach(self) -> QuantizedTensor:
-        """The same values, cut off from the tensor that they came from."""
+        """Return the same values, detached from the autograd graph."""
         return replace(self, global_scale=self.global_scale.detach())
 
     def to(self, device: torch.device | str | int) -> QuantizedTensor:
-        """The same values on another device."""
+        """Return the same values on another device."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"a QuantizedTensor has no dtype to change: use dequantize(q, {device})")
         data, scales, global_scale = (part.to(device) for part in (self.data, self.scales, self.global_scale))
         return replace(self, data=data, scales=scales, global_scale=global_scale)
 
     def repack(self, *, hi_first: bool | None = None, layout: Layout | None = None) -> QuantizedTensor:
-        """The same values in another nibble order or scale layout. Nothing is requantized."""
+        """Return the same values in another nibble order or scale layout. Nothing is requantized."""
         hi_first = self.hi_first if hi_first is None else hi_first
         layout = self.layout if layout is None else layout
         check_format(hi_first, layout)
@@ -115,7 +115,7 @@ class QuantizedTensor:
         return QuantizedTensor(data, scales, self.global_scale, hi_first=hi_first, layout=layout)
 
     def state_dict(self, prefix: str = "") -> dict[str, Tensor]:
-        """Plain tensors for safetensors or `torch.save`, with the format recorded among them."""
+        """Return plain tensors for safetensors or `torch.save`. One of them records the format."""
         parts = (self.data, self.scales, self.global_scale)
         state = {prefix + name: part.detach() for name, part in zip(STORED_TENSORS, parts, strict=True)}
         record = [FORMAT_NUMBER, self.hi_first, self.layout == "swizzled"]
@@ -152,7 +152,7 @@ class QuantizedTensor:
 
 
 def assemble(data: Tensor, scales: Tensor, scale: Tensor, hi_first: bool, layout: Layout) -> QuantizedTensor:
-    """Skip the checks, which cost as much as a launch, for parts that are known to fit."""
+    """Make a `QuantizedTensor` from parts that are known to fit. The checks cost as much as a launch."""
     q = object.__new__(QuantizedTensor)
     q.__dict__.update(data=data, scales=scales, global_scale=scale, hi_first=hi_first, layout=layout)
     return q

@@ -1,4 +1,4 @@
-"""GPU time of an operation, free of Python's overhead and of the cache."""
+"""Measure an operation's GPU time, without Python's overhead and without help from the L2 cache."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _REPLAYS = 9
 
 
 def copies_to_exceed_cache(nbytes: int) -> int:
-    """How many inputs of this size to go round, so that each has left L2 when its turn comes again."""
+    """Return how many inputs of this size to cycle through, so that each has left L2 before its next turn."""
     cache: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     return min(max(2, -(-4 * cache // nbytes)), _MOST_COPIES)
 
 
 def gpu_microseconds(operation: Callable[[Input], object], inputs: Sequence[Input]) -> float:
-    """The time of one call: the median over replays of a CUDA graph that goes round the inputs."""
+    """Time one call, as the median over replays of a CUDA graph that cycles through the inputs."""
     calls = list(inputs) * -(-_LEAST_CALLS // len(inputs))
     for _ in range(2):
         operation(inputs[0])

@@ -1,4 +1,4 @@
-"""NVFP4 in plain torch: the definition that the kernels match bit for bit, and the CPU implementation.
+"""NVFP4 in plain torch. This is the CPU implementation, and the kernels must match it bit for bit.
 
 It runs on any device and checks no arguments. Every step is one float32 operation, rounded to nearest even.
 """
@@ -17,7 +17,7 @@ _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def _pieces(length: int, like: Tensor, values_each: int = BLOCK) -> list[slice]:
-    """Work goes in pieces, so that temporaries stay small, and on a CPU in its cache."""
+    """Split the work, so that temporary tensors stay small and, on a CPU, fit its cache."""
     step = (1 << 18 if like.is_cpu else 1 << 24) // values_each
     return [slice(start, start + step) for start in range(0, length, step)]
 
@@ -28,7 +28,7 @@ def _divide(dividend: Tensor, divisor: float) -> Tensor:
 
 
 def encode_e2m1(values: Tensor) -> Tensor:
-    """The nearest code of each float32, ties to even, saturating, with the sign kept."""
+    """Round each float32 to the nearest code, with ties to even. Large values saturate. Signs are kept."""
     size = values.abs().clamp_(max=E2M1_MAX)
     # Values lie 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
     code = torch.minimum((size * 2).round_(), size.round().add_(2))
@@ -37,7 +37,7 @@ def encode_e2m1(values: Tensor) -> Tensor:
 
 
 def global_scale(x: Tensor) -> Tensor:
-    """The largest finite magnitude over 2688, and at least the smallest normal float32."""
+    """Return the largest finite magnitude / 2688, but at least the smallest normal float32."""
     values = x.detach().reshape(-1)
     amax = values.new_zeros((), dtype=torch.float32)
     for piece in _pieces(len(values), x, 1):
@@ -48,7 +48,7 @@ def global_scale(x: Tensor) -> Tensor:
 def quantize(
     x: Tensor, scale: Tensor, hi_first: bool = False, layout: Layout = "swizzled"
 ) -> QuantizedTensor:
-    """`x` in NVFP4, under the global scale `scale`."""
+    """Convert `x` to NVFP4, with `scale` as the global scale."""
     blocks = x.detach().reshape(x.numel() // BLOCK, BLOCK)
     data = blocks.new_empty(data_shape(x.shape), dtype=torch.uint8)
     scales = blocks.new_empty(scales_shape(x.shape, "linear"), dtype=torch.float8_e4m3fn)
@@ -75,14 +75,14 @@ def quantize(
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """The values of `q`, rounded to `dtype` and held within its finite range."""
+    """Return the values of `q`, rounded to `dtype` and clamped to its finite range."""
     count = q.data.numel() * 2 // BLOCK
     scales = unswizzle(q.scales, q.shape) if q.layout == "swizzled" else q.scales
     block_data, block_scales = q.data.view(count, BLOCK // 2), scales.view(count, 1)
     values = q.global_scale.new_tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)])
     high_and_low = torch.cartesian_prod(values, values)
     byte_values = high_and_low if q.hi_first else high_and_low.flip(1)
-    # One lookup of eight bytes is much faster than two of four.
+    # Looking up both floats of a byte as one int64 is much faster than looking up each.
     table = byte_values.contiguous().view(torch.int64).view(256)
     largest = torch.finfo(dtype).max
     out = q.data.new_empty(q.shape, dtype=dtype)
@@ -94,5 +94,5 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tenso
 
 
 def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
-    """torch's linear layer on the dequantized weights."""
+    """Apply torch's linear layer to the dequantized weights."""
     return torch.nn.functional.linear(x, dequantize(q, x.dtype), bias)

@@ -22,7 +22,9 @@ int cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR_NO_DEVIC
 int cuDriverGetVersion(int* version) { return *version = std::atoi(std::getenv("TEST_DRIVER")), 0; }
 int cuDeviceGetCount(int* count) { return *count = gpus().size(), 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
-int cuDeviceGetName(char* name, int size, int device) { return std::snprintf(name, size, "Test GPU %d", device), 0; }
+int cuDeviceGetName(char* name, int size, int device) {
+  return std::snprintf(name, size, "Test GPU %d", device), 0;
+}
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   if (attribute == 75) return *value = gpus()[device].major, 0;
   if (attribute == 76) return *value = gpus()[device].minor, 0;

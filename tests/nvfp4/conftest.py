@@ -1,31 +1,32 @@
-"""Tests use the installed wheel if there is one, and otherwise the sources, which run on the CPU only."""
+"""These tests always use the working tree's package, whatever wheel is installed."""
 
-import sys
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
-from pathlib import Path
+import os
 
+import cudaarch_nvfp4 as nvfp4
 import pytest
 import torch
+from support import ROOT, python, unpack, wheel_in
 
-SOURCES = Path(__file__).resolve().parents[2] / "kernels"
-_elsewhere = [entry for entry in sys.path if Path(entry).resolve() != SOURCES]
-if PathFinder.find_spec("cudaarch_nvfp4", _elsewhere):
-    sys.path[:] = _elsewhere
-else:
-    sys.path.append(str(SOURCES))
+
+@pytest.fixture(scope="session")
+def built_kernels(tmp_path_factory):
+    """Build the working tree's kernels for this machine, and return the unpacked wheel."""
+    folder = tmp_path_factory.mktemp("kernels")
+    python("-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT / "kernels").succeeded()
+    site = unpack(wheel_in(folder), folder / "site")
+    # The package imports its loader on first use, and now finds the new one before any older one.
+    nvfp4.__path__.insert(0, str(site / nvfp4.__name__))
+    return site
 
 
 @pytest.fixture
-def cuda():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    if not find_spec("cudaarch_nvfp4._cudaarch"):
-        pytest.skip("needs the built kernels: pip install ./kernels")
+def cuda(built_kernels, monkeypatch):
+    assert torch.cuda.is_available(), f"the driver has a GPU, but torch {torch.__version__} cannot use it"
+    monkeypatch.setenv("PYTHONPATH", str(built_kernels), prepend=os.pathsep)
     return "cuda"
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
 

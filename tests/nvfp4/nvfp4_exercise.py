@@ -5,6 +5,7 @@ from itertools import product
 
 import cudaarch_nvfp4 as nvfp4
 import torch
+from cudaarch_nvfp4._operations import launch
 from nvfp4_helpers import DTYPES, FORMATS
 
 for dtype, storage_format, offset in product(DTYPES, FORMATS[::3], (0, 1)):
@@ -23,5 +24,5 @@ for index, (rows, cols) in enumerate(WEIGHTS):
         nvfp4.linear(x, q, bias).cpu()
 
 if "--overrun" in sys.argv:
-    nvfp4._cuda._device(0).global_scale(x.data_ptr(), 0, x.numel() + 8, q.global_scale.data_ptr())
+    launch._device(0).global_scale(x.data_ptr(), 0, x.numel() + 8, q.global_scale.data_ptr())
     torch.cuda.synchronize()

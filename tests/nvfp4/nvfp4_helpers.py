@@ -29,6 +29,23 @@ def relative_error(actual, exact):
     return float((actual.detach().double() - exact.detach().double()).norm() / exact.detach().double().norm())
 
 
+def exact_values(q):
+    """Decode to float32 by the formulas in docs/nvfp4.md, without any code of the package."""
+    data = q.data.flatten(0, -2).long()
+    low, high = data & 15, data >> 4
+    codes = torch.stack([high, low] if q.hi_first else [low, high], dim=-1).flatten(1)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=q.device)[codes & 7]
+    row = torch.arange(len(codes), device=q.device)[:, None]
+    col = torch.arange(codes.shape[1], device=q.device) // 16
+    width = q.scales.shape[-1]
+    if q.layout == "swizzled":
+        offset = (row // 128 * (width // 4) + col // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + col % 4
+    else:
+        offset = row * width + col
+    steps = q.global_scale * q.scales.float().flatten()[offset]
+    return (torch.where(codes > 7, -magnitudes, magnitudes) * steps).view(q.shape)
+
+
 def hard_values(dtype):
     """Rows of 16: every 16-bit pattern among like values, among unlike ones and alone; ties; extremes."""
     every = torch.arange(-(1 << 15), 1 << 15).short()

@@ -6,6 +6,7 @@ import cudaarch_nvfp4 as nvfp4
 import pytest
 import torch
 from cudaarch_nvfp4 import __main__ as self_test
+from cudaarch_nvfp4._operations import launch
 
 MISTAKES = [
     (lambda x, q: nvfp4.quantize([1.0] * 16), TypeError, "must be a torch.Tensor, not list"),
@@ -60,8 +61,6 @@ def test_self_test_passes(cuda, capsys):
 
 
 def test_self_test_notices_swapped_nibbles(cuda, monkeypatch, capsys):
-    monkeypatch.setattr(
-        nvfp4._cuda, "_FORMATS", {key: bits ^ 1 for key, bits in nvfp4._cuda._FORMATS.items()}
-    )
+    monkeypatch.setattr(launch, "_FORMATS", {key: bits ^ 1 for key, bits in launch._FORMATS.items()})
     assert self_test.main([]) == 1
     assert "FAIL  reference   the codes differ" in capsys.readouterr().out

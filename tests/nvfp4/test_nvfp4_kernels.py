@@ -10,6 +10,7 @@ from pathlib import Path
 import cudaarch_nvfp4 as nvfp4
 import pytest
 import torch
+from cudaarch_nvfp4._operations import launch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nvfp4_helpers import (
@@ -21,6 +22,7 @@ from nvfp4_helpers import (
     each_format,
     hard_values,
 )
+from support import ROOT, NeedsOtherHardware
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -120,7 +122,7 @@ def test_padding_is_written_in_a_dirty_buffer(shape, monkeypatch):
         return buffers[-1]
 
     x = torch.randn(shape)
-    monkeypatch.setattr(nvfp4._cuda._device(0), "empty", dirty)
+    monkeypatch.setattr(launch._device(0), "empty", dirty)
     q = nvfp4.quantize(x.cuda())
     assert any(buffer is q.scales for buffer in buffers)
     assert_same_quantized(q, nvfp4.quantize(x))
@@ -136,8 +138,9 @@ def test_a_bad_scale_on_the_device_poisons_all_but_zeros(g):
 
 @pytest.mark.parametrize(("rows", "cols"), [((1 << 20) + 3, 4096 + 16), (1, (1 << 32) + 48)])
 def test_more_than_2_to_the_32_elements(rows, cols):
-    if torch.cuda.mem_get_info()[0] < 40e9:
-        pytest.skip("needs 40 GB of free GPU memory")
+    if torch.cuda.get_device_properties().total_memory < 60e9:
+        raise NeedsOtherHardware("needs a GPU with 60 GB of memory")
+    torch.cuda.empty_cache()
     layout = "swizzled" if rows > 1 else "linear"
     x = torch.randn(rows, cols, dtype=torch.bfloat16, device="cuda")
     x[-1, -1] = 42.0
@@ -148,6 +151,11 @@ def test_more_than_2_to_the_32_elements(rows, cols):
         assert_same_quantized(nvfp4.quantize(x.t().contiguous().t()), q)
     del x
     assert torch.equal(nvfp4.dequantize(q), nvfp4.reference.dequantize(q))
+
+
+def test_the_kernels_under_test_are_those_of_the_working_tree(built_kernels):
+    assert Path(nvfp4.__file__).is_relative_to(ROOT / "kernels")
+    assert Path(launch._device(0)._library._name).is_relative_to(built_kernels)
 
 
 def every_operation(x):
@@ -168,7 +176,8 @@ def test_work_is_queued_on_the_current_stream_without_waiting():
     x = torch.zeros_like(source)
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         torch.cuda.synchronize()
-        every_operation(x)  # fills this stream's memory pool: cudaMalloc may wait
+        # This fills the stream's memory pool, since a later cudaMalloc could wait for the GPU.
+        every_operation(x)
         torch.cuda._sleep(1 << 30)
         x.copy_(source)
         actual = every_operation(x)
@@ -212,7 +221,7 @@ def test_from_a_new_thread():
 
 def test_the_tensors_device_is_used_and_the_current_one_kept():
     if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+        raise NeedsOtherHardware("needs two GPUs")
     x = torch.randn(256, 256, dtype=torch.float16)
     actual = every_operation(x.to("cuda:1"))
     assert torch.cuda.current_device() == 0

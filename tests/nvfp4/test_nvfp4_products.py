@@ -5,21 +5,29 @@ from dataclasses import replace
 import cudaarch_nvfp4 as nvfp4
 import pytest
 import torch
-from cudaarch_nvfp4 import _tensor_cores
-from nvfp4_helpers import FORMATS, assert_same_bits, each_dtype, each_format, relative_error
+from cudaarch_nvfp4._operations import launch, tensor_cores
+from nvfp4_helpers import FORMATS, assert_same_bits, each_dtype, each_format, exact_values, relative_error
+from support import NeedsOtherHardware
 from torch.nn import functional
 
 each_16_bit_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
 def check_linear(x, q, bias=None):
-    """No more than twice F.linear's error, whether the exact weights are taken as rounded or not."""
-    actual, rounded = nvfp4.linear(x, q, bias), nvfp4.dequantize(q, x.dtype)
-    baseline = functional.linear(x, rounded, bias)
-    assert (actual.shape, actual.dtype) == (baseline.shape, baseline.dtype)
-    for weight in (nvfp4.dequantize(q, torch.float32), rounded):
-        exact = functional.linear(x.double(), weight.double(), None if bias is None else bias.double())
-        assert relative_error(actual, exact) <= 2 * relative_error(baseline, exact)
+    """Compare with a float64 product of weights that were decoded without the package's code."""
+    actual, weights = nvfp4.linear(x, q, bias), exact_values(q)
+    assert (actual.shape, actual.dtype) == ((*x.shape[:-1], len(weights)), x.dtype)
+    rounded = weights.to(x.dtype)
+    for weight in (weights, rounded):
+        exact = x.double() @ weight.double().T + (0 if bias is None else bias.double())
+        # The weights and the result are each rounded once, and the sum is in float32.
+        bound = torch.finfo(x.dtype).eps + x.shape[-1] ** 0.5 * torch.finfo(torch.float32).eps
+        assert relative_error(actual, exact) <= bound
+        # On the CPU `linear` calls F.linear, so only a kernel can be compared with that.
+        if x.is_cuda:
+            assert relative_error(actual, exact) <= 2 * relative_error(
+                functional.linear(x, rounded, bias), exact
+            )
 
 
 @each_dtype
@@ -35,7 +43,8 @@ def test_linear_in_each_format(device, dtype, hi_first, layout):
 @pytest.mark.parametrize("rows", [1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 100, 128, 129, 256])
 def test_linear_in_each_shape(cuda, dtype, rows):
     shapes = [(300, 16), (257, 32), (384, 96), (1000, 464), (513, 1056), (4096, 4096)]
-    shapes += [(8000, 2240), (9000, 1728), (14400, 2240), (20000, 1216), (30000, 1728)]  # each kind of launch
+    # These reach each launch plan in linear.cu.
+    shapes += [(8000, 2240), (9000, 1728), (14400, 2240), (20000, 1216), (30000, 1728)]
     for index, shape in enumerate(shapes):
         q = nvfp4.quantize(torch.randn(shape, device=cuda) * 0.02, None, *FORMATS[(index + rows) % 4])
         bias = torch.randn(shape[0], dtype=dtype, device=cuda) if rows % 2 else None
@@ -52,7 +61,7 @@ def test_linear_picks_out_every_code_under_every_scale(device, dtype, hi_first):
     data = (codes[0::2] | codes[1::2] << 4).repeat(256, 1)
     q = nvfp4.QuantizedTensor(data, scales, torch.ones((), device=device), hi_first=hi_first, layout="linear")
     picked = nvfp4.linear(torch.eye(64, dtype=dtype, device=device), q)
-    torch.testing.assert_close(picked, nvfp4.dequantize(q, dtype).t(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(picked, exact_values(q).to(dtype).t(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("weights", "inputs"), [(1e-30, 1e30), (1e30, 1e-25), (1e-15, 1e-15), (1e15, 1e15)])
@@ -87,8 +96,8 @@ def test_nan_reaches_only_its_own_row_and_column(device):
 
 
 def test_few_rows_never_make_wide_weights(cuda):
-    if not nvfp4._cuda._device(0).has_linear:
-        pytest.skip("this build has no 16-bit tensor-core code for this GPU")
+    if not launch._device(0).has_linear:
+        raise NeedsOtherHardware("needs a GPU with bf16 tensor cores")
     q = nvfp4.quantize(torch.randn(2048, 2048, device=cuda))
     x = torch.randn(16, 2048, dtype=torch.bfloat16, device=cuda)
     torch.cuda.reset_peak_memory_stats()
@@ -109,11 +118,11 @@ def test_linear_follows_autocast(device):
 def test_scaled_mm(device, hi_first, layout):
     a = nvfp4.quantize(torch.randn(2, 70, 96, device=device), None, hi_first, layout)
     b, bias = nvfp4.quantize(torch.randn(48, 96, device=device)), torch.randn(48, device=device).bfloat16()
-    if device == "cuda" and not _tensor_cores.available(0):
+    if device == "cuda" and not tensor_cores.available(0):
         with pytest.raises(RuntimeError, match=r"needs FP4 tensor cores, and .+ has none: use linear"):
             nvfp4.scaled_mm(a, b, bias)
         return
-    exact = functional.linear(*(nvfp4.dequantize(q, torch.float32) for q in (a, b)), bias.float())
+    exact = functional.linear(exact_values(a), exact_values(b), bias.float())
     assert relative_error(nvfp4.scaled_mm(a, b, bias), exact) < 2**-8
 
 
@@ -136,7 +145,7 @@ def test_operands_given_to_torch_mean_the_right_product(monkeypatch, dtype, b_fo
 
     a = nvfp4.quantize(torch.randn(2, 70, 96), None, hi_first, layout)
     b, bias = nvfp4.quantize(torch.randn(48, 96) * 9, None, *b_format), torch.randn(48).to(dtype) * 50
-    assert _tensor_cores.call_torch(a.to("meta"), b.to("meta"), bias.to("meta"), dtype).shape == (2, 70, 48)
+    assert tensor_cores.call_torch(a.to("meta"), b.to("meta"), bias.to("meta"), dtype).shape == (2, 70, 48)
     monkeypatch.setattr(functional, "scaled_mm", stand_in)
-    actual = _tensor_cores.call_torch(a, b, bias, dtype)
+    actual = tensor_cores.call_torch(a, b, bias, dtype)
     assert relative_error(actual, nvfp4.scaled_mm(a, b, bias, dtype)) < 8 * torch.finfo(dtype).eps

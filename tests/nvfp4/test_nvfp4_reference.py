@@ -97,5 +97,5 @@ def test_any_shape_and_magnitude(leading, blocks, exponent, source, target):
 
 
 def test_docstring_examples():
-    results = doctest.testmod(nvfp4._functional)
+    results = doctest.testmod(nvfp4._operations.functional)
     assert results.attempted and not results.failed

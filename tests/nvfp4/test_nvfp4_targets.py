@@ -11,6 +11,7 @@ from support import (
     HOOK,
     ROOT,
     SITE,
+    NeedsOtherHardware,
     built_site,
     default_toolkit,
     images,
@@ -178,12 +179,12 @@ def test_a_wheel_for_another_gpu_raises_the_loaders_error(cuda, tmp_path):
 
 @pytest.mark.parametrize("lacking", ["bf16", "fp8"])
 def test_code_for_older_gpus_is_right_too(cuda, tmp_path, cuda_release, lacking):
-    """The driver compiles an older GPU's PTX for this one, so what stands in for a feature runs."""
+    """The driver compiles an older GPU's PTX for this one, so the software fallback of a feature runs."""
     arches = [arch for arch in ca.load_registry().arches.values() if arch.builds_with(cuda_release)]
     here = torch.cuda.get_device_capability()
     older = [arch for arch in arches if arch.capability < here and not arch.supports(lacking)]
     if not older:
-        pytest.skip(f"this toolkit builds for no older GPU without {lacking}")
+        raise NeedsOtherHardware(f"this toolkit builds for no older GPU without {lacking}")
     site = bundled_site(tmp_path, f"{older[-1].capability.digits}-virtual")
     report = python("-m", "demo.nvfp4", cwd=site).text
     assert "ok    reference" in report and "ok    linear" in report, report

@@ -1,13 +1,15 @@
 """Compilers, tracers, autograd, and two copies of the package in one process."""
 
 import importlib
+import re
 import shutil
 from pathlib import Path
 
 import cudaarch_nvfp4 as nvfp4
 import pytest
 import torch
-from cudaarch_nvfp4 import _ops
+from cudaarch_nvfp4 import _torch_private
+from cudaarch_nvfp4._operations import operators, tensor_cores
 from nvfp4_helpers import assert_same_bits, assert_same_quantized
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -27,17 +29,17 @@ def values(*shape, device="cpu"):
 def test_opcheck(device, swizzled):
     x, bias = values(2, 3, 64, device=device), values(48, device=device)
     q = nvfp4.quantize(values(48, 64, device=device), None, swizzled, "swizzled" if swizzled else "linear")
-    weight = _ops.flatten(q)
+    weight = operators.flatten(q)
     calls = [
-        (_ops.global_scale, (x,)),
-        (_ops.tie, (q.global_scale, x)),
-        (_ops.quantize, (x.transpose(0, 1), q.global_scale, False, swizzled)),
-        (_ops.dequantize, (*weight, torch.float16)),
-        (_ops.linear, (x, None, *weight)),
-        (_ops.linear, (x.clone().requires_grad_(), bias.clone().requires_grad_(), *weight)),
+        (operators.global_scale, (x,)),
+        (operators.link_to_input, (q.global_scale, x)),
+        (operators.quantize, (x.transpose(0, 1), q.global_scale, False, swizzled)),
+        (operators.dequantize, (*weight, torch.float16)),
+        (operators.linear, (x, None, *weight)),
+        (operators.linear, (x.clone().requires_grad_(), bias.clone().requires_grad_(), *weight)),
     ]
-    if device == "cpu" or nvfp4._tensor_cores.available(0):
-        calls.append((_ops.scaled_mm, (*weight, *weight, bias, torch.bfloat16)))
+    if device == "cpu" or tensor_cores.available(0):
+        calls.append((operators.scaled_mm, (*weight, *weight, bias, torch.bfloat16)))
     for operator, arguments in calls:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
@@ -143,14 +145,19 @@ def test_torchs_compiler_still_uses_the_private_functions_that_we_do():
     """Without a GPU nothing else would notice a torch that has dropped them."""
     wrapper = Path(torch.__file__).with_name("_inductor").joinpath("codegen/wrapper.py").read_text()
     assert "torch._C._dynamo.guards._empty_strided_cuda" in wrapper
-    assert callable(torch._C._dynamo.guards._empty_strided_cuda)
-    assert callable(torch._C._cuda_getCurrentRawStream) and callable(torch._C._cuda_getDevice)
+    assert callable(_torch_private.empty_strided_cuda)
+
+
+def test_one_file_has_all_private_names_of_torch():
+    private = re.compile(r"\b(torch(\.\w+)*|forward_ad|nn)\._[A-Za-z]|from torch[\w.]* import _")
+    sources = Path(nvfp4.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if private.search(path.read_text())] == ["_torch_private.py"]
 
 
 def test_two_copies_in_one_process(device, tmp_path, monkeypatch):
     names = [f"first_{device}", f"second_{device}"]
     for name in names:
-        shutil.copytree(Path(nvfp4.__file__).parent, tmp_path / name / "nvfp4")
+        shutil.copytree(nvfp4.__path__[0], tmp_path / name / "nvfp4")
     monkeypatch.syspath_prepend(tmp_path)
     copies = [importlib.import_module(f"{name}.nvfp4") for name in names]
     x = values(4, 64, device=device)

@@ -21,7 +21,7 @@ static void launch(const unsigned char* data, size_t size, Count* counts) {
   if (rest) count_plain<<<(rest + kTile - 1) / kTile, kValues>>>(data + done, rest, counts);
 }
 
-// Returns null, or what went wrong.
+// Returns null on success, and otherwise an error message.
 extern "C" const char* count_bytes(const unsigned char* data, size_t size, Count* counts) {
   constexpr size_t kCountBytes = kValues * sizeof(Count);
   Count* on_gpu = nullptr;

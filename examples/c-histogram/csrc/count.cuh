@@ -2,7 +2,7 @@
 #include <cstddef>
 
 using Count = unsigned long long;
-// A block counts one tile, with a thread for each byte value.
+// A thread block counts one tile, with a thread for each byte value.
 constexpr int kValues = 256;
 constexpr int kTile = 16384;
 

@@ -17,10 +17,11 @@ __global__ void count_bulk(const unsigned char* data, Count* counts) {
   }
   __syncthreads();
   for (unsigned arrived = 0; !arrived;) {
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(arrived)
-                 : "r"(barrier)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+        : "=r"(arrived)
+        : "r"(barrier)
+        : "memory");
   }
   count_tile(tile, kTile, counts);
 }

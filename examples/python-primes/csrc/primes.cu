@@ -6,7 +6,7 @@ __global__ void count_kernel(unsigned limit, unsigned* count) {
   if (threadIdx.x == 0) atomicAdd(count, found);
 }
 
-// Returns null, or what went wrong.
+// Returns null on success, and otherwise an error message.
 extern "C" const char* count_primes(int limit, unsigned* count) {
   constexpr int kThreads = 256;
   const unsigned end = max(limit, 0);

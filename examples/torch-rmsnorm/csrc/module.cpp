@@ -11,8 +11,8 @@ static at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double
   const c10::cuda::CUDAGuard guard(x.device());
   at::Tensor out = at::empty_like(x);
   if (x.numel() == 0) return out;
-  launch_rms_norm(x.data_ptr<float>(), weight.data_ptr<float>(), out.data_ptr<float>(), x.numel() / x.size(-1),
-                  x.size(-1), eps, at::cuda::getCurrentCUDAStream());
+  launch_rms_norm(x.data_ptr<float>(), weight.data_ptr<float>(), out.data_ptr<float>(),
+                  x.numel() / x.size(-1), x.size(-1), eps, at::cuda::getCurrentCUDAStream());
   C10_CUDA_KERNEL_LAUNCH_CHECK();
   return out;
 }

@@ -2,7 +2,7 @@
 
 constexpr int kWarp = 32;
 
-// A warp for each row.
+// Each warp normalizes one row.
 __global__ void rms_norm_kernel(const float* x, const float* weight, float* out, int64_t width, float eps) {
   x += blockIdx.x * width;
   out += blockIdx.x * width;

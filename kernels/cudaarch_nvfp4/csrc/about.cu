@@ -1,11 +1,13 @@
-// Questions about the code that the driver loaded, which PTX can make older than the GPU.
+// Reports what the loaded code can do. The GPU alone does not tell, because the driver may have
+// compiled PTX that was made for an older one.
 #include "e2m1.cuh"
 #include "launch.cuh"
 
 namespace nvfp4 {
 namespace {
 
-// The launch bound carries a fact of the device pass to the host, with no launch and no wait.
+// The kernel's launch bound depends on whether it was compiled with bf16. The host can read that bound
+// without launching anything, so it does not have to wait for the GPU.
 constexpr int kBoundWithMma = 2 * kWarp;
 
 __global__ void __launch_bounds__(CUDAARCH_HAS_BF16 ? kBoundWithMma : kWarp) report_conversion(int* answer) {

@@ -1,4 +1,5 @@
-// NVFP4 to wide floats. Writes are most of the traffic, so neighbouring threads store adjacent vectors.
+// Converts NVFP4 to bf16, fp16 or fp32. Writes are most of the traffic, so neighbouring threads store
+// adjacent vectors.
 #include "e2m1.cuh"
 #include "floats.cuh"
 #include "launch.cuh"
@@ -18,6 +19,7 @@ __global__ void __launch_bounds__(kThreads)
     dequantize(uint4* __restrict__ out, const void* __restrict__ data, const uint8_t* __restrict__ scales,
                const float* __restrict__ global_scale, const Layout layout) {
   constexpr int kValues = 4 * T::kPerWord;
+  static_assert(kValues * kVectorsPerBlock<T> == kBlock, "a 16-byte vector must not span two scales");
   const uint64_t vectors = layout.blocks * kVectorsPerBlock<T>;
   const uint64_t first = uint64_t{blockIdx.x} * (kThreads * kVectorsPerThread) + threadIdx.x;
 
@@ -39,7 +41,7 @@ __global__ void __launch_bounds__(kThreads)
     decode_e2m1(layout.reorder(codes[i]), v);
 #pragma unroll
     for (int j = 0; j < kValues; ++j) v[j] = __fmul_rn(v[j], step);
-    // A scale that was rounded up can carry a finite value past the end of the output type.
+    // A scale that was rounded up can carry a finite value past the largest one of the output type.
     if (fabsf(step) * kE2m1Max > T::kMax) {
 #pragma unroll
       for (int j = 0; j < kValues; ++j) v[j] = fabsf(v[j]) > T::kMax ? copysignf(T::kMax, v[j]) : v[j];
@@ -61,8 +63,9 @@ int nvfp4_dequantize(void* out, int dtype, int64_t rows, int64_t cols, const voi
   const Layout layout(rows, cols, format);
   return with_type(dtype, [&](auto type) {
     using T = decltype(type);
-    const uint64_t groups = ceil_div(layout.blocks * kVectorsPerBlock<T>, kThreads * kVectorsPerThread);
-    return launch(dequantize<T>, groups, kThreads, 0, stream, static_cast<uint4*>(out), data,
+    const uint64_t thread_blocks =
+        ceil_div(layout.blocks * kVectorsPerBlock<T>, kThreads * kVectorsPerThread);
+    return launch(dequantize<T>, thread_blocks, kThreads, 0, stream, static_cast<uint4*>(out), data,
                   static_cast<const uint8_t*>(scales), global_scale, layout);
   });
 }

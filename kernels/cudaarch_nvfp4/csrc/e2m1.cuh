@@ -1,4 +1,4 @@
-// E2M1 conversion: all that differs between targets with and without the hardware instruction.
+// Converts to and from E2M1. This is the only code that differs on targets with the FP4 instructions.
 // A word holds eight codes, with element 0 in its lowest nibble.
 #pragma once
 
@@ -45,8 +45,8 @@ __device__ __forceinline__ void decode_e2m1(uint32_t word, float (&v)[8]) {
 
 constexpr bool kHardwareE2m1 = false;
 
-// The code of a magnitude a is round(min(2a, a + 2, a/2 + 4, 7)). Adding 2^23 rounds each line
-// once, to even, and leaves the integer in the low bits.
+// The code of a magnitude a is round(min(2a, a + 2, a/2 + 4, 7)). Adding 2^23 rounds each of
+// these terms once, to even, and leaves the integer in the low bits.
 __device__ __forceinline__ uint32_t encode_e2m1(const float (&v)[8]) {
   constexpr float kRound = 0x1p23f;
   constexpr uint32_t kRoundBits = 0x4B000000;

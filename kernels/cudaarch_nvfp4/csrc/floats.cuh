@@ -1,4 +1,4 @@
-// The wide float types, handled as the 32-bit words that hold them, and E4M3.
+// Converts bf16, fp16, fp32 and E4M3 values. The first three are handled as the 32-bit words that hold them.
 #pragma once
 
 #include <stdint.h>
@@ -64,7 +64,7 @@ struct Float32 {
 constexpr float kSmallestNormal = 0x1p-126f;
 
 // Magnitudes compare as integer keys: a value's bits, moved to the top of a word with the sign
-// shifted out. Infinity and NaN have the largest keys, unless `offset` wraps them round.
+// shifted out. Infinity and NaN have the largest keys, unless `offset` makes them overflow.
 template <class T>
 __device__ __forceinline__ uint32_t max_key(uint32_t key, uint32_t word, uint32_t offset = 0) {
   key = max(key, (word << 1) + offset);
@@ -79,7 +79,7 @@ __device__ __forceinline__ float key_magnitude(uint32_t key) {
 constexpr float kE4m3Max = 448.0f;
 constexpr uint32_t kE4m3Nan = 0x7F;
 
-// `value` is in [0, 448].
+// `value` must be between 0 and 448.
 __device__ __forceinline__ uint32_t encode_e4m3(float value) {
 #if CUDAARCH_HAS_FP8
   uint16_t pair;
@@ -92,7 +92,7 @@ __device__ __forceinline__ uint32_t encode_e4m3(float value) {
 #endif
 }
 
-// Byte `i` of a pair of scales.
+// Decodes byte `i` of a pair of scales.
 __device__ __forceinline__ float decode_e4m3(uint16_t pair, int i) {
 #if CUDAARCH_HAS_FP8
   uint32_t halves;

@@ -1,13 +1,14 @@
-// The tensor's scale. It grows with the magnitude, so each thread group can finish its own and the
-// largest wins: no workspace and no second pass.
+// Finds a tensor's global scale. The scale grows with the magnitude, so each thread block computes the
+// scale of its own share, and atomicMax keeps the largest. That needs no workspace and no second pass.
 #include "global_scale.cuh"
 
 namespace nvfp4 {
 namespace {
 
-constexpr uint64_t kMostGroups = 8192;  // they all meet at one atomic
+// The grid is limited because all thread blocks update the same atomic.
+constexpr uint64_t kMaxThreadBlocks = 8192;
 
-// In a CUDA graph this is quicker than a memset.
+// In a CUDA graph this kernel is faster than a memset.
 __global__ void clear(float* global_scale) { *global_scale = 0; }
 
 template <class T>
@@ -31,12 +32,12 @@ int nvfp4_global_scale(const void* x, int dtype, int64_t count, float* global_sc
   return with_type(dtype, [&](auto type) {
     using T = decltype(type);
     const uint64_t bytes = count * sizeof(typename T::Bits);
-    uint64_t groups = 1;
-    if (bytes > kSingleGroupBytes) {
-      groups = min(ceil_div(bytes, kScaleThreads * kScaleLoads * sizeof(uint4)), kMostGroups);
+    uint64_t thread_blocks = 1;
+    if (bytes > kSmallTensorBytes) {
+      thread_blocks = min(ceil_div(bytes, kScaleThreads * kScaleLoads * sizeof(uint4)), kMaxThreadBlocks);
       if (const cudaError_t error = launch(clear, 1, 1, 0, stream, global_scale)) return error;
     }
-    return launch(find_global_scale<T>, groups, kScaleThreads, 0, stream,
+    return launch(find_global_scale<T>, thread_blocks, kScaleThreads, 0, stream,
                   static_cast<const typename T::Bits*>(x), count, global_scale);
   });
 }

@@ -1,4 +1,4 @@
-// One thread group's part of the search for a tensor's scale.
+// One thread block's part of the search for a tensor's global scale.
 #pragma once
 
 #include "floats.cuh"
@@ -8,27 +8,32 @@
 namespace nvfp4 {
 
 constexpr int kScaleThreads = 256;
-constexpr int kScaleLoads = 4;  // vectors that a thread has in flight
-// Up to this size one group reads the whole tensor sooner than a second launch could start.
-constexpr uint64_t kSingleGroupBytes = 64 << 10;
+// Each thread has this many 16-byte loads in flight.
+constexpr int kScaleLoads = 4;
+static_assert(kScaleThreads % kWarp == 0, "the reduction shuffles across whole warps");
+// Up to this size one thread block reads the whole tensor sooner than a second launch could start.
+constexpr uint64_t kSmallTensorBytes = 64 << 10;
 
-// The scale that suits share `group` of `groups`, for each of the group's kScaleThreads threads.
+// Splits `x` into `shares` and returns the scale for share number `share`. All kScaleThreads threads of
+// the thread block must call it, and each gets the result.
 template <class T>
-__device__ float partial_global_scale(const typename T::Bits* __restrict__ x, uint64_t count, uint32_t group,
-                                      uint32_t groups) {
-  // One more in the exponent wraps infinity and NaN round to below the key of zero.
+__device__ float partial_global_scale(const typename T::Bits* __restrict__ x, uint64_t count, uint32_t share,
+                                      uint32_t shares) {
+  // Adding one to the exponent makes infinity and NaN overflow, so their keys fall below that of zero.
   constexpr uint32_t kOffset = 1u << (32 - T::kExponentBits);
   constexpr int kPerVector = 4 * T::kPerWord;
-  constexpr int64_t kShare = kScaleThreads * kScaleLoads;
+  constexpr int64_t kVectorsPerPass = kScaleThreads * kScaleLoads;
   const uint64_t misalignment = -reinterpret_cast<uintptr_t>(x) % sizeof(uint4) / sizeof(*x);
   const uint64_t head = min(count, misalignment);
   const uint64_t vectors = (count - head) / kPerVector;
   const uint4* body = reinterpret_cast<const uint4*>(x + head);
 
   uint32_t key = kOffset;
-  // Backwards, so that the start of the tensor is still in the cache when quantization reads it.
+  // The loop runs backwards, so that the start of the tensor is still in the cache when quantization reads
+  // it.
 #pragma unroll 1
-  for (int64_t at = vectors - 1 - (group * kShare + threadIdx.x); at >= 0; at -= groups * kShare) {
+  for (int64_t at = vectors - 1 - (share * kVectorsPerPass + threadIdx.x); at >= 0;
+       at -= shares * kVectorsPerPass) {
     uint4 loaded[kScaleLoads];
 #pragma unroll
     for (int i = 0; i < kScaleLoads; ++i) loaded[i] = __ldg(body + max(at - i * kScaleThreads, int64_t{0}));
@@ -38,7 +43,7 @@ __device__ float partial_global_scale(const typename T::Bits* __restrict__ x, ui
       key = max_key<T>(max_key<T>(key, v.z, kOffset), v.w, kOffset);
     }
   }
-  if (group == 0) {
+  if (share == 0) {
     const uint64_t tail = head + vectors * kPerVector + threadIdx.x;
     if (threadIdx.x < head) key = max_key<T>(key, x[threadIdx.x], kOffset);
     if (tail < count) key = max_key<T>(key, x[tail], kOffset);

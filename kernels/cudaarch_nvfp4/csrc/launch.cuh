@@ -1,4 +1,4 @@
-// What the launchers share.
+// Helpers that every launcher uses.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -29,12 +29,12 @@ cudaError_t with_type(int dtype, Launch launch) {
 }
 
 template <class... Parameters, class... Arguments>
-cudaError_t launch(void (*kernel)(Parameters...), uint64_t groups, int threads, int shared_bytes,
+cudaError_t launch(void (*kernel)(Parameters...), uint64_t thread_blocks, int threads, int shared_bytes,
                    void* stream, Arguments... arguments) {
-  if (groups == 0) return cudaSuccess;
-  if (groups > INT32_MAX) return cudaErrorInvalidConfiguration;
+  if (thread_blocks == 0) return cudaSuccess;
+  if (thread_blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(groups);
+  config.gridDim = dim3(thread_blocks);
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);

@@ -1,4 +1,6 @@
-// Where a block's codes and scale are stored.
+// Computes where a block's codes and scale are stored.
+//
+// In these sources a "block" is always the 16 values that share a scale. CUDA's is a "thread block".
 #pragma once
 
 #include <stdint.h>
@@ -8,22 +10,24 @@
 
 namespace nvfp4 {
 
-constexpr int kBlock = 16;  // values that share a scale
+constexpr int kBlock = 16;
 constexpr float kE2m1Max = 6.0f;
 
 // Swizzled scales are stored in tiles of 128 rows and 4 columns.
 constexpr int kTileRows = 128;
 constexpr int kTileCols = 4;
+static_assert(kTileRows == 4 * 32 && kTileCols == 4, "row_offset interleaves four bands of 32 rows");
 
 struct Position {
   uint64_t row, col;
 };
 
-// A matrix of blocks: `cols` counts blocks, not values.
+// The shape and format of a quantized matrix. `cols` counts blocks, not values.
 struct Layout {
   uint64_t rows, cols, blocks;
   uint64_t tiles_across;
-  uint64_t reciprocal;  // 2^64 / cols, since a 64-bit division costs more than a whole block
+  // This is 2^64 / cols. A 64-bit division would cost more than converting a whole block.
+  uint64_t reciprocal;
   bool hi_first, swizzled;
 
   Layout(int64_t row_count, int64_t values_per_row, int format)
@@ -36,7 +40,8 @@ struct Layout {
         swizzled(format & NVFP4_SWIZZLED) {}
 
   __device__ Position position(uint64_t block) const {
-    const uint64_t row = __umul64hi(block, reciprocal);  // right, or one too small
+    // The estimate of the row is either exact or one too small.
+    const uint64_t row = __umul64hi(block, reciprocal);
     const uint64_t col = block - row * cols;
     return col < cols ? Position{row, col} : Position{row + 1, col - cols};
   }

@@ -1,9 +1,11 @@
-// x * weight^T for a few rows of x, straight from the packed weights.
+// Computes x * weight^T for a few rows of x, straight from the packed weights.
 //
-// The weights are the tensor core's 16-row operand and x its 8-column one. A thread group owns a few
-// tiles of 16 weight rows; its warps share out the columns, 128 at a step, and add up at the end.
-// A sum does not depend on the order of its terms, so a lane feeds the tensor core the 32 adjacent
-// weights that it loaded, and x is arranged to match.
+// The weights are the 16-row operand of mma.m16n8k16, and x is the 8-column operand. A thread block owns a
+// few tiles of 16 weight rows. Its warps split K among them in slices of 128 columns, and add their sums
+// at the end. Each warp has its own cp.async pipeline, in which one stage holds one slice.
+//
+// A dot product does not depend on the order of its terms. So each lane gives the tensor core the 32
+// adjacent weights that it loaded, and the values of x are permuted to match.
 #include <stddef.h>
 
 #include "floats.cuh"
@@ -14,9 +16,13 @@
 namespace nvfp4 {
 namespace {
 
-constexpr uint32_t kLaneCols = 32;                // the weights in one 16-byte vector
-constexpr uint32_t kStepCols = 4 * kLaneCols;     // four lanes share a row
-constexpr uint32_t kStepVectors = kStepCols / 8;  // in one row of x
+// A lane loads 16 bytes of each weight row, which are 32 columns, and four lanes share a row.
+constexpr uint32_t kLaneCols = 32;
+constexpr uint32_t kStageCols = 4 * kLaneCols;
+// A stage holds this many 16-byte vectors of each row of x.
+constexpr uint32_t kStageVectors = kStageCols / 8;
+static_assert(kLaneCols == 2 * kBlock, "a lane reads its two scales as one 16-bit word");
+static_assert(2 * kStageVectors == kWarp, "a warp copies two rows of x at a time");
 
 struct Problem {
   uint16_t* out;
@@ -29,40 +35,53 @@ struct Problem {
   Layout layout;
 };
 
-// A group has `Tiles` x 16 rows of weights and `BatchTiles` x 8 rows of x. Each of its warps keeps
-// `Steps` in flight, and `Resident` groups must fit a multiprocessor's registers.
-template <int Tiles, int BatchTiles, int Warps, int Steps, int Resident>
+// Tiles: a thread block computes this many tiles of 16 weight rows,
+// BatchTiles: for this many tiles of 8 rows of x.
+// Warps: the warps in a thread block, which split K.
+// Stages: the depth of each warp's cp.async pipeline.
+// MinBlocksPerSm: the second argument of __launch_bounds__, which limits the registers of a thread.
+template <int Tiles, int BatchTiles, int Warps, int Stages, int MinBlocksPerSm>
 struct Shape {
-  enum { kTiles = Tiles, kBatchTiles = BatchTiles, kWarps = Warps, kSteps = Steps, kResident = Resident };
+  static constexpr int kTiles = Tiles, kBatchTiles = BatchTiles, kWarps = Warps, kStages = Stages;
+  static constexpr int kMinBlocksPerSm = MinBlocksPerSm;
   static constexpr uint32_t kRows = 16 * Tiles, kBatch = 8 * BatchTiles, kThreads = Warps * kWarp;
 
-  struct Step {
-    uint4 x[kBatch * kStepVectors];
+  struct Stage {
+    uint4 x[kBatch * kStageVectors];
     uint4 codes[Tiles][2][kWarp];
     uint16_t scales[Tiles][2][kWarp];
   };
   union WarpMemory {
-    Step steps[Steps];
-    float sums[kBatch][kRows + 4];  // padded to spread the lanes over the banks
+    Stage stages[Stages];
+    // The padding puts the lanes of a warp in different shared memory banks.
+    float sums[kBatch][kRows + 4];
   };
+  static constexpr int kSharedBytes = Warps * sizeof(WarpMemory);
+
+  static_assert(kTileRows % kRows == 0, "the grid must cover each 128 rows with whole thread blocks");
+  static_assert(kThreads % kRows == 0, "each thread must write outputs of only one weight row");
+  static_assert(kThreads <= 1024, "a thread block has at most 1024 threads");
+  static_assert(Stages >= 1, "the pipeline needs a stage");
 };
 
 #if CUDAARCH_HAS_BF16
 
-// A tile takes four rows from each quarter of a swizzle tile, because their scales are adjacent.
+// Maps row `slot` of a 16-row tile to a weight row. A tile takes four rows from each 32-row band of the
+// swizzled layout, because the scales of those 16 rows are adjacent in memory.
 __device__ uint32_t weight_row(uint32_t tile, uint32_t slot) {
   return tile / 8 * kTileRows + tile % 8 * 4 + slot % 4 + slot / 4 * 32;
 }
 
-// Where a vector of x goes in a step, so that reads do not meet in a bank. Each stays within its
-// 128 bytes: copies that scatter further are several times slower.
+// Swizzles the vectors of x within a stage, so that reading them has no bank conflicts. Each vector stays
+// within its 128-byte line, because a cp.async that scatters further is several times slower.
 __device__ uint32_t x_slot(uint32_t row, uint32_t vector) {
-  return row * kStepVectors + (vector ^ (vector / 8 * 2) ^ (row % 2));
+  return row * kStageVectors + (vector ^ (vector / 8 * 2) ^ (row % 2));
 }
 
-// Word i gets elements i and i + 4 of a word, placed across the exponent and mantissa of two 16-bit
-// floats. They come out tiny; the block's scale, raised by kScaleGain, brings them back, and the
-// product is exact. kSumGain is the power of two that is then still missing.
+// Decodes eight codes into four pairs of T, in which pair i holds elements i and i + 4. Each code's bits
+// are only moved into the low exponent bits and the top mantissa bit, so the values are too small by a
+// power of two. kScaleGain puts most of that factor into the block's scale, where the product is still
+// exact, and kSumGain applies the rest to the final sum.
 template <class T>
 __device__ __forceinline__ uint4 spread(uint32_t word) {
   // Each select puts the sign and magnitude bits of two pairs at the right distance from each other.
@@ -88,14 +107,14 @@ constexpr float kScaleGain = kIsBFloat16<T> ? 0x1p118f : 0x1p7f;
 template <class T>
 constexpr float kSumGain = kIsBFloat16<T> ? 0x1p8f : 0x1p7f;
 
-// Two blocks' scales, as a pair of T.
+// Decodes two blocks' scales into a pair of T, multiplied by kScaleGain.
 template <class T>
 __device__ __forceinline__ uint32_t raise_scales(uint16_t scales) {
   const float raised[2] = {decode_e4m3(scales, 0) * kScaleGain<T>, decode_e4m3(scales, 1) * kScaleGain<T>};
   return T::pack(raised);
 }
 
-// What a lane holds of one tile in one step: two blocks from each of two rows.
+// For one tile and one stage, a lane holds two blocks from each of two rows.
 struct Weights {
   uint4 codes[2];
   uint16_t scales[2];
@@ -121,20 +140,20 @@ __device__ __forceinline__ void accumulate(float (&sums)[BatchTiles][4], const W
   }
 }
 
-// Eight values of x in the order of `spread`.
+// Permutes eight values of x into the order in which `spread` returns the weights.
 __device__ __forceinline__ uint4 pair_up(uint4 v, bool hi_first) {
   const uint32_t low = hi_first ? 0x7632 : 0x5410, high = low ^ 0x2222;
   return {__byte_perm(v.x, v.z, low), __byte_perm(v.x, v.z, high), __byte_perm(v.y, v.w, low),
           __byte_perm(v.y, v.w, high)};
 }
 
-// One lane's share of the copies that bring its warp's steps to shared memory, in turn.
+// Issues one lane's copies from global to shared memory. Each call of `fetch` loads the warp's next slice.
 template <class S>
 class Fetcher {
  public:
   __device__ Fetcher(const Problem& p, uint32_t first_tile, uint32_t first_x, uint32_t first_col)
       : p(p), lane(threadIdx.x % kWarp), col(first_col), x_rows(p.batch - first_x) {
-    // Past the last row a lane reads that row again; its sum is not stored.
+    // A lane whose row is past the end reads the last row instead, and its sum is not stored.
     const auto row = [&](int tile, uint32_t slot) {
       return min(weight_row(first_tile + tile, slot), p.rows - 1);
     };
@@ -150,20 +169,20 @@ class Fetcher {
     }
   }
 
-  __device__ __forceinline__ void fetch(typename S::Step& step) {
-    using Step = typename S::Step;
-    constexpr uint32_t kStride = S::kWarps * kStepCols;
+  __device__ __forceinline__ void fetch(typename S::Stage& stage) {
+    using Stage = typename S::Stage;
+    constexpr uint32_t kStride = S::kWarps * kStageCols;
     if (col < p.cols) {
-      const uint32_t target = __cvta_generic_to_shared(&step), left = p.cols - col;
+      const uint32_t target = __cvta_generic_to_shared(&stage), left = p.cols - col;
 #pragma unroll
       for (int tile = 0; tile < S::kTiles; ++tile) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const uint32_t slot = (tile * 2 + half) * kWarp + lane;
-          copy_vector(target + offsetof(Step, codes) + slot * 16, codes[tile][half], code_col() < left);
+          copy_vector(target + offsetof(Stage, codes) + slot * 16, codes[tile][half], code_col() < left);
           codes[tile][half] += kStride / 2;
         }
-        copy_word(target + offsetof(Step, scales) + (tile * kWarp + lane) * 4, scales[tile],
+        copy_word(target + offsetof(Stage, scales) + (tile * kWarp + lane) * 4, scales[tile],
                   scale_col() < left);
         scales[tile] += p.layout.col_offset(kStride / kBlock);
       }
@@ -171,7 +190,7 @@ class Fetcher {
       const uint32_t rows_present = x_col() < left ? x_rows - x_row() : 0;
 #pragma unroll
       for (uint32_t row = 0; row < S::kBatch; row += 2) {
-        copy_vector(x_target + row * kStepVectors * 16, x + uint64_t{row} * p.cols, row < rows_present);
+        copy_vector(x_target + row * kStageVectors * 16, x + uint64_t{row} * p.cols, row < rows_present);
       }
       x += kStride;
       col += kStride;
@@ -182,8 +201,8 @@ class Fetcher {
  private:
   __device__ uint32_t code_col() const { return lane % 4 * kLaneCols; }
   __device__ uint32_t scale_col() const { return lane % 2 * (kTileCols * kBlock); }
-  __device__ uint32_t x_row() const { return lane / kStepVectors; }
-  __device__ uint32_t x_col() const { return lane % kStepVectors * 8; }
+  __device__ uint32_t x_row() const { return lane / kStageVectors; }
+  __device__ uint32_t x_col() const { return lane % kStageVectors * 8; }
 
   const Problem& p;
   uint32_t lane, col, x_rows;
@@ -199,16 +218,16 @@ __device__ __forceinline__ void multiply(const Problem& p) {
   // The shuffle shows the compiler that a warp's lanes branch together.
   const uint32_t warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
   const uint32_t quad = lane / 4, member = lane % 4;
-  // Groups that read the same weights are neighbours, so that they meet in the cache.
-  const uint32_t batch_groups = (p.batch + S::kBatch - 1) / S::kBatch;
-  const uint32_t first_tile = blockIdx.x / batch_groups * S::kTiles;
-  const uint32_t first_x = blockIdx.x % batch_groups * S::kBatch;
+  // Thread blocks that read the same weights are adjacent in the grid, so that they share them in L2.
+  const uint32_t batch_slices = (p.batch + S::kBatch - 1) / S::kBatch;
+  const uint32_t first_tile = blockIdx.x / batch_slices * S::kTiles;
+  const uint32_t first_x = blockIdx.x % batch_slices * S::kBatch;
 
-  Fetcher<S> fetcher(p, first_tile, first_x, warp * kStepCols);
+  Fetcher<S> fetcher(p, first_tile, first_x, warp * kStageCols);
 #pragma unroll
-  for (auto& step : memory[warp].steps) fetcher.fetch(step);
+  for (auto& stage : memory[warp].stages) fetcher.fetch(stage);
 
-  // What the end needs is asked for now, to hide the wait.
+  // The epilogue's inputs are loaded now, so that the main loop hides their latency.
   const uint32_t out_slot = threadIdx.x % S::kRows;
   const uint32_t out_row = weight_row(first_tile + out_slot / 16, out_slot % 16);
   const uint16_t bias = p.bias && out_row < p.rows ? p.bias[out_row] : 0;
@@ -217,26 +236,27 @@ __device__ __forceinline__ void multiply(const Problem& p) {
   float sums[S::kTiles][S::kBatchTiles][4] = {};
   uint32_t turn = 0;
 #pragma unroll 1
-  for (uint32_t col = warp * kStepCols; col < p.cols; col += S::kWarps * kStepCols) {
-    auto& step = memory[warp].steps[turn];
-    turn = (turn + 1) % S::kSteps;
-    wait_for_copies<S::kSteps - 1>();
+  for (uint32_t col = warp * kStageCols; col < p.cols; col += S::kWarps * kStageCols) {
+    auto& stage = memory[warp].stages[turn];
+    turn = (turn + 1) % S::kStages;
+    wait_for_copies<S::kStages - 1>();
     __syncwarp();
     uint4 x[S::kBatchTiles][4];
 #pragma unroll
     for (int i = 0; i < 4 * S::kBatchTiles; ++i) {
       x[i / 4][i % 4] =
-          pair_up(step.x[i / 4 * 8 * kStepVectors + x_slot(quad, member * 4 + i % 4)], p.layout.hi_first);
+          pair_up(stage.x[i / 4 * 8 * kStageVectors + x_slot(quad, member * 4 + i % 4)], p.layout.hi_first);
     }
     Weights weights[S::kTiles];
-    const bool inside = col + member * kLaneCols < p.cols;  // padding may hold anything, even NaN
+    // The scales' padding may hold anything, even NaN, so it is replaced with zero.
+    const bool inside = col + member * kLaneCols < p.cols;
 #pragma unroll
     for (int i = 0; i < 2 * S::kTiles; ++i) {
-      weights[i / 2].codes[i % 2] = step.codes[i / 2][i % 2][lane];
-      weights[i / 2].scales[i % 2] = inside ? step.scales[i / 2][i % 2][lane] : 0;
+      weights[i / 2].codes[i % 2] = stage.codes[i / 2][i % 2][lane];
+      weights[i / 2].scales[i % 2] = inside ? stage.scales[i / 2][i % 2][lane] : 0;
     }
     __syncwarp();
-    fetcher.fetch(step);
+    fetcher.fetch(stage);
 #pragma unroll
     for (int tile = 0; tile < S::kTiles; ++tile) accumulate<T>(sums[tile], weights[tile], x);
   }
@@ -251,7 +271,8 @@ __device__ __forceinline__ void multiply(const Problem& p) {
   const uint32_t batch = min(S::kBatch, p.batch - first_x);
 #pragma unroll 1
   for (uint32_t x_row = threadIdx.x / S::kRows; x_row < batch; x_row += S::kThreads / S::kRows) {
-    float sum = 0;  // in a fixed order, so results repeat exactly
+    // The warps' sums are added in a fixed order, so every run gives the same bits.
+    float sum = 0;
 #pragma unroll
     for (int w = 0; w < S::kWarps; ++w) sum += memory[w].sums[x_row][out_slot];
     const float result[2] = {sum * kSumGain<T> * g + T::unpack(bias, 0), 0.0f};
@@ -262,11 +283,12 @@ __device__ __forceinline__ void multiply(const Problem& p) {
 #endif
 
 template <class T, class S>
-__global__ void __launch_bounds__(S::kThreads, S::kResident) linear(const Problem problem) {
+__global__ void __launch_bounds__(S::kThreads, S::kMinBlocksPerSm) linear(const Problem problem) {
 #if CUDAARCH_HAS_BF16
   multiply<T, S>(problem);
 #else
-  __trap();  // nvfp4_has_linear steers callers away
+  // Callers ask nvfp4_has_linear first, so this is never launched.
+  __trap();
 #endif
 }
 
@@ -277,53 +299,49 @@ struct Kernel {
 
 template <class T, class S>
 Kernel kernel() {
-  return {linear<T, S>, S::kTiles, S::kBatch, S::kThreads, S::kWarps * sizeof(typename S::WarpMemory)};
+  return {linear<T, S>, S::kTiles, S::kBatch, S::kThreads, S::kSharedBytes};
 }
 
 struct Plan {
-  uint32_t least_batch, most_batch;
-  uint32_t most_groups;  // for each multiprocessor
+  uint32_t min_batch, max_batch;
+  uint32_t max_thread_blocks_per_sm;
   Kernel kernel;
 };
 
-// A last, partly filled wave of groups costs as much as a full one. So the first plan wins whose groups
-// all run at once; they go from small groups with many warps to large ones with few.
+// A partly filled last wave of thread blocks takes as long as a full one. So this picks the first plan whose
+// whole grid is resident at once. The plans go from small tiles with many warps to large tiles with few.
 template <class T>
 cudaError_t launch_linear(const Problem& p, void* stream) {
   constexpr uint32_t kAny = UINT32_MAX;
   static const Plan plans[] = {
-      {0, 8, 2, kernel<T, Shape<1, 1, 8, 2, 3>>()},
-      {0, 8, 6, kernel<T, Shape<1, 1, 4, 2, 6>>()},
-      {0, 8, 5, kernel<T, Shape<2, 1, 4, 1, 5>>()},
-      {0, 8, kAny, kernel<T, Shape<1, 1, 4, 2, 6>>()},
+      {0, 8, 2, kernel<T, Shape<1, 1, 8, 2, 3>>()},     {0, 8, 6, kernel<T, Shape<1, 1, 4, 2, 6>>()},
+      {0, 8, 5, kernel<T, Shape<2, 1, 4, 1, 5>>()},     {0, 8, kAny, kernel<T, Shape<1, 1, 4, 2, 6>>()},
 
-      {9, kAny, 1, kernel<T, Shape<1, 2, 8, 2, 2>>()},
-      {9, kAny, 1, kernel<T, Shape<2, 2, 8, 2, 2>>()},
-      {9, kAny, 3, kernel<T, Shape<2, 2, 4, 2, 4>>()},
-      {9, 16, 4, kernel<T, Shape<2, 2, 4, 1, 4>>()},
-      {9, 16, 3, kernel<T, Shape<4, 2, 4, 1, 3>>()},
-      {9, 16, kAny, kernel<T, Shape<2, 2, 4, 2, 4>>()},
+      {9, kAny, 1, kernel<T, Shape<1, 2, 8, 2, 2>>()},  {9, kAny, 1, kernel<T, Shape<2, 2, 8, 2, 2>>()},
+      {9, kAny, 3, kernel<T, Shape<2, 2, 4, 2, 4>>()},  {9, 16, 4, kernel<T, Shape<2, 2, 4, 1, 4>>()},
+      {9, 16, 3, kernel<T, Shape<4, 2, 4, 1, 3>>()},    {9, 16, kAny, kernel<T, Shape<2, 2, 4, 2, 4>>()},
 
-      {17, kAny, 3, kernel<T, Shape<2, 4, 4, 1, 3>>()},
-      {17, kAny, kAny, kernel<T, Shape<4, 4, 4, 1, 2>>()},
+      {17, kAny, 3, kernel<T, Shape<2, 4, 4, 1, 3>>()}, {17, kAny, kAny, kernel<T, Shape<4, 4, 4, 1, 2>>()},
   };
-  int device, multiprocessors, most_shared;
+  int device, multiprocessors, max_shared;
   cudaError_t error = cudaGetDevice(&device);
   if (!error) error = cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-  if (!error) error = cudaDeviceGetAttribute(&most_shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  if (!error) error = cudaDeviceGetAttribute(&max_shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   if (error) return error;
 
   const uint64_t tiles = ceil_div(p.rows, kTileRows) * (kTileRows / 16);
   for (const Plan& plan : plans) {
-    if (p.batch < plan.least_batch || p.batch > plan.most_batch) continue;
-    const auto [function, group_tiles, group_batch, threads, shared_bytes] = plan.kernel;
-    const uint64_t groups = tiles / group_tiles * ceil_div(p.batch, group_batch);
-    if (groups > uint64_t{plan.most_groups} * multiprocessors || shared_bytes > most_shared) continue;
-    if (shared_bytes > 48 << 10) {  // a kernel has to ask for more
-      error = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared);
+    if (p.batch < plan.min_batch || p.batch > plan.max_batch) continue;
+    const auto [function, tiles_each, batch_each, threads, shared_bytes] = plan.kernel;
+    const uint64_t thread_blocks = tiles / tiles_each * ceil_div(p.batch, batch_each);
+    if (thread_blocks > uint64_t{plan.max_thread_blocks_per_sm} * multiprocessors) continue;
+    if (shared_bytes > max_shared) continue;
+    // A kernel must opt in to more than 48 KB of dynamic shared memory.
+    if (shared_bytes > 48 << 10) {
+      error = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared);
       if (error) return error;
     }
-    return launch(function, groups, threads, shared_bytes, stream, p);
+    return launch(function, thread_blocks, threads, shared_bytes, stream, p);
   }
   return cudaErrorInvalidConfiguration;
 }

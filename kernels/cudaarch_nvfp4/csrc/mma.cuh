@@ -1,4 +1,4 @@
-// The tensor-core and copy instructions of the fused product. They need the `bf16` feature.
+// Wraps the tensor-core and cp.async instructions that linear.cu uses. They need the `bf16` feature.
 #pragma once
 
 #include <stdint.h>
@@ -12,7 +12,7 @@ namespace nvfp4 {
 template <class T>
 constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
 
-// sums[16 x 8] += a[16 x 16] * b[16 x 8]
+// Computes sums[16 x 8] += a[16 x 16] * b[16 x 8]
 template <class T>
 __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define NVFP4_MMA(type)                                                 \
@@ -33,7 +33,7 @@ template <class T>
 __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   uint32_t product;
   if constexpr (kIsBFloat16<T>) {
-    // The first GPUs with bf16 have only the fused form; adding -0 changes nothing.
+    // Ampere and Ada have fma but no mul for bf16. Adding -0 leaves every product unchanged.
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
   } else {
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
@@ -41,7 +41,7 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
-// Half `i` of a pair, twice. Written so, it folds into the instruction that uses it.
+// Returns half `i` of a pair in both halves. In this form ptxas folds it into the next instruction.
 __device__ __forceinline__ uint32_t repeat_half(uint32_t pair, int i) {
   uint16_t halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
@@ -49,13 +49,14 @@ __device__ __forceinline__ uint32_t repeat_half(uint32_t pair, int i) {
   return pair;
 }
 
-// The bits of `a` where `mask` is set, and of `b` elsewhere. The compiler would split it in two.
+// Takes the bits of `a` where `mask` is set, and those of `b` elsewhere. Written in C++, this would compile
+// to two instructions.
 __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
   asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(a) : "r"(b), "r"(mask));
   return a;
 }
 
-// Starts a copy to a shared-memory address; without `present` it writes zeros and reads nothing.
+// Starts a 16-byte copy to shared memory. If `present` is false, it writes zeros and reads nothing.
 __device__ __forceinline__ void copy_vector(uint32_t target, const void* source, bool present) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(present ? 16 : 0)
@@ -69,7 +70,7 @@ __device__ __forceinline__ void copy_word(uint32_t target, const void* source, b
 
 __device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for all of this thread's groups of copies but the last `Pending`.
+// Waits until at most `Pending` of this thread's cp.async groups are still in flight.
 template <int Pending>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");

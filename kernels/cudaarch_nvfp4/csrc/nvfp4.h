@@ -12,36 +12,37 @@ extern "C" {
 
 enum { NVFP4_BFLOAT16 = 0, NVFP4_FLOAT16 = 1, NVFP4_FLOAT32 = 2 };
 
-// The bits of `format`. With none, even elements are in low nibbles and scales are row-major.
-// The last tells nvfp4_quantize that `x` is column-major.
+// These are the bits of `format`. If none is set, even elements are in the low nibbles and the scales
+// are row-major. NVFP4_TRANSPOSED_INPUT tells nvfp4_quantize that `x` is column-major.
 enum { NVFP4_HI_FIRST = 1, NVFP4_SWIZZLED = 2, NVFP4_TRANSPOSED_INPUT = 4 };
 
-// The largest finite magnitude of `count` values over 2688, and at least the smallest normal float.
+// Writes the largest finite magnitude of `count` values / 2688, but at least the smallest normal float.
 int nvfp4_global_scale(const void* x, int dtype, int64_t count, float* global_scale, void* stream);
 
-// `scale` is the global scale, or one of these. Unless it is read from there, it goes to `*global_scale`.
+// The `scale` of nvfp4_quantize is the global scale, or one of these. NVFP4_READ_SCALE reads it from
+// `*global_scale`, and NVFP4_FIND_SCALE computes it. Unless it was read, it is written to `*global_scale`.
 #define NVFP4_READ_SCALE (-1.0f)
 #define NVFP4_FIND_SCALE (-2.0f)
 
-// `cols` is a multiple of 16 and `data` is aligned to 8 bytes, `scales` to 4.
+// `cols` must be a multiple of 16. `data` must be aligned to 8 bytes, and `scales` to 4.
 int nvfp4_quantize(const void* x, float scale, int dtype, int64_t rows, int64_t cols, void* data,
                    void* scales, float* global_scale, int format, void* stream);
 
-// `cols` is a multiple of 16 and `out` is aligned to 16 bytes, `data` to 4.
+// `cols` must be a multiple of 16. `out` must be aligned to 16 bytes, and `data` to 4.
 int nvfp4_dequantize(void* out, int dtype, int64_t rows, int64_t cols, const void* data, const void* scales,
                      const float* global_scale, int format, void* stream);
 
-// out[batch, rows] = x[batch, cols] * weight[rows, cols]^T + bias[rows], for 16-bit types.
-// `cols` is a multiple of 32, or of 64 with row-major scales. `x` and `data` are aligned to 16 bytes,
-// `scales` to 4, and `bias` may be null. Call it only where nvfp4_has_linear says so.
+// Computes out[batch, rows] = x[batch, cols] * weight[rows, cols]^T + bias[rows], for 16-bit types.
+// `cols` must be a multiple of 32, or of 64 with row-major scales. `x` and `data` must be aligned to 16
+// bytes, and `scales` to 4. `bias` may be null. Call it only where nvfp4_has_linear says so.
 int nvfp4_linear(void* out, const void* x, const void* bias, int dtype, int64_t batch, int64_t rows,
                  int64_t cols, const void* data, const void* scales, const float* global_scale, int format,
                  void* stream);
 
-// Sets the host's `*answer` to whether the code loaded for the current device has nvfp4_linear.
+// Sets `*answer`, in host memory, to whether the code loaded for the current device has nvfp4_linear.
 int nvfp4_has_linear(int* answer);
 
-// Has a kernel set the device's `*answer` to whether it converts FP4 in hardware.
+// Launches a kernel that sets `*answer`, in device memory, to whether it converts FP4 in hardware.
 int nvfp4_converts_in_hardware(int* answer, void* stream);
 
 const char* nvfp4_error_string(int error);

@@ -1,4 +1,5 @@
-// The launchers with their arguments in one array, eight bytes each: ctypes is slow for every argument.
+// Wraps each launcher so that it takes its arguments in one array, eight bytes for each. ctypes converts
+// arguments one by one, which costs more than packing them with `struct`.
 #include <stddef.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-// Wide floats to NVFP4. A thread takes whole blocks.
+// Converts bf16, fp16 or fp32 to NVFP4. Each thread converts whole blocks of 16 values.
 #include "e2m1.cuh"
 #include "floats.cuh"
 #include "global_scale.cuh"
@@ -8,12 +8,15 @@
 namespace nvfp4 {
 namespace {
 
-constexpr int kThreads = kScaleThreads;    // each group of a small tensor finds the scale for itself
-constexpr uint64_t kManyBlocks = 1 << 20;  // from here on, more loads in flight beat more threads
+// For a small tensor each thread block calls partial_global_scale, which needs this many threads.
+constexpr int kThreads = kScaleThreads;
+// Above this many blocks, two blocks for each thread are faster than twice as many threads.
+constexpr uint64_t kManyBlocks = 1 << 20;
 
 template <class T>
 struct Block {
   static constexpr int kWords = kBlock / T::kPerWord;
+  static_assert(kWords % 4 == 0, "a block is loaded as whole 16-byte vectors");
   uint32_t words[kWords];
 
   __device__ void load_vectors(const typename T::Bits* source) {
@@ -49,16 +52,16 @@ struct Block {
   }
 };
 
-// A walk shares the blocks out among threads. `index` is past the last block where a thread has none.
-// This one counts across rows, so that any shape fills the GPU.
+// A walk assigns blocks to threads. Its `index` is past the last block if a thread has nothing to do.
+// RowWalk numbers the blocks straight across the ends of rows, so that any shape fills the GPU.
 template <int BlocksPerThread>
 struct RowWalk {
   static constexpr int kBlocks = BlocksPerThread;
 
-  static uint64_t groups(const Layout& layout) { return ceil_div(layout.blocks, kThreads * kBlocks); }
+  static uint64_t thread_blocks(const Layout& layout) { return ceil_div(layout.blocks, kThreads * kBlocks); }
 
-  static __device__ uint64_t index(const Layout&, uint32_t group, int i) {
-    return uint64_t{group} * (kThreads * kBlocks) + threadIdx.x + i * kThreads;
+  static __device__ uint64_t index(const Layout&, uint32_t thread_block, int i) {
+    return uint64_t{thread_block} * (kThreads * kBlocks) + threadIdx.x + i * kThreads;
   }
 
   template <class T>
@@ -68,18 +71,20 @@ struct RowWalk {
   }
 };
 
-// For a transposed input: a warp's lanes take adjacent rows, and a group's warps adjacent columns.
+// ColumnWalk is for a transposed input. A warp's lanes take adjacent rows, so that their loads coalesce,
+// and a thread block's warps take adjacent columns.
 struct ColumnWalk {
   static constexpr int kBlocks = 1, kCols = kThreads / kWarp;
+  static_assert(kCols * kWarp == kThreads, "each column gets one whole warp");
 
-  static uint64_t groups(const Layout& layout) {
+  static uint64_t thread_blocks(const Layout& layout) {
     return ceil_div(layout.rows, kWarp) * ceil_div(layout.cols, kCols);
   }
 
-  static __device__ uint64_t index(const Layout& layout, uint32_t group, int) {
-    const uint32_t groups_down = max(ceil_div(layout.rows, kWarp), uint64_t{1});
-    const uint64_t row = uint64_t{group % groups_down} * kWarp + threadIdx.x % kWarp;
-    const uint64_t col = uint64_t{group / groups_down} * kCols + threadIdx.x / kWarp;
+  static __device__ uint64_t index(const Layout& layout, uint32_t thread_block, int) {
+    const uint32_t thread_blocks_down = max(ceil_div(layout.rows, kWarp), uint64_t{1});
+    const uint64_t row = uint64_t{thread_block % thread_blocks_down} * kWarp + threadIdx.x % kWarp;
+    const uint64_t col = uint64_t{thread_block / thread_blocks_down} * kCols + threadIdx.x / kWarp;
     return col < layout.cols ? row * layout.cols + col : UINT64_MAX;
   }
 
@@ -91,7 +96,7 @@ struct ColumnWalk {
   }
 };
 
-// Swizzled scales have rows below the tensor's last; each thread clears four columns of one.
+// Swizzled scales are padded to whole tiles. Each thread zeroes one tile's four columns in a padding row.
 __device__ void clear_padding_rows(uint8_t* scales, const Layout& layout, uint64_t thread) {
   const uint32_t inner = thread % kTileRows;
   const uint64_t tile = thread / kTileRows;
@@ -103,7 +108,8 @@ __device__ void clear_padding_rows(uint8_t* scales, const Layout& layout, uint64
 template <class T>
 __device__ __forceinline__ void store(const Block<T>& block, uint64_t index, float given, uint2* data,
                                       uint8_t* scales, const Layout& layout) {
-  // The host cannot check a scale on the device without waiting. Under a bad one only zeros survive.
+  // The host cannot check a scale in device memory without waiting for the GPU. If the scale is bad, every
+  // block that is not all zeros gets a NaN scale.
   const bool usable = given >= kSmallestNormal && given <= Float32::kMax;
   const float g = usable ? given : 1.0f;
   const float amax = block.amax();
@@ -125,30 +131,32 @@ __device__ __forceinline__ void store(const Block<T>& block, uint64_t index, flo
   }
 }
 
-// Unless `scale` is NVFP4_READ_SCALE, `*global_scale` is an output.
+// `*global_scale` is an input if `scale` is NVFP4_READ_SCALE, and otherwise an output. The first
+// `padding_thread_blocks` of the grid only clear padding.
 template <class T, class Walk>
 __global__ void __launch_bounds__(kThreads)
     quantize(const typename T::Bits* __restrict__ x, uint2* __restrict__ data, uint8_t* __restrict__ scales,
-             float* __restrict__ global_scale, float scale, const Layout layout, uint32_t padding_groups) {
-  if (blockIdx.x < padding_groups) {
+             float* __restrict__ global_scale, float scale, const Layout layout,
+             uint32_t padding_thread_blocks) {
+  if (blockIdx.x < padding_thread_blocks) {
     clear_padding_rows(scales, layout, uint64_t{blockIdx.x} * kThreads + threadIdx.x);
     return;
   }
-  const uint32_t group = blockIdx.x - padding_groups;
+  const uint32_t thread_block = blockIdx.x - padding_thread_blocks;
   float g = scale == NVFP4_READ_SCALE ? *global_scale : scale;
   Block<T> blocks[Walk::kBlocks];
 #pragma unroll
   for (int i = 0; i < Walk::kBlocks; ++i) {
-    const uint64_t index = Walk::index(layout, group, i);
+    const uint64_t index = Walk::index(layout, thread_block, i);
     if (index < layout.blocks) Walk::load(blocks[i], x, layout, index);
   }
   if constexpr (Walk::kBlocks == 1) {
     if (scale == NVFP4_FIND_SCALE) g = partial_global_scale<T>(x, layout.blocks * kBlock, 0, 1);
   }
-  if (scale != NVFP4_READ_SCALE && group == 0 && threadIdx.x == 0) *global_scale = g;
+  if (scale != NVFP4_READ_SCALE && thread_block == 0 && threadIdx.x == 0) *global_scale = g;
 #pragma unroll
   for (int i = 0; i < Walk::kBlocks; ++i) {
-    const uint64_t index = Walk::index(layout, group, i);
+    const uint64_t index = Walk::index(layout, thread_block, i);
     if (index < layout.blocks) store(blocks[i], index, g, data, scales, layout);
   }
 }
@@ -163,20 +171,20 @@ int nvfp4_quantize(const void* x, float scale, int dtype, int64_t rows, int64_t 
   if (!aligned(data, 8) || !aligned(scales, 4)) return cudaErrorInvalidValue;
   const Layout layout(rows, cols, format);
   const bool padded = layout.swizzled && rows % kTileRows;
-  const uint64_t padding_groups = padded ? ceil_div(layout.tiles_across * kTileRows, kThreads) : 0;
+  const uint64_t padding_thread_blocks = padded ? ceil_div(layout.tiles_across * kTileRows, kThreads) : 0;
   return with_type(dtype, [&](auto type) {
     using T = decltype(type);
-    if (scale == NVFP4_FIND_SCALE && rows * cols * sizeof(typename T::Bits) > kSingleGroupBytes) {
+    if (scale == NVFP4_FIND_SCALE && rows * cols * sizeof(typename T::Bits) > kSmallTensorBytes) {
       const int error = nvfp4_global_scale(x, dtype, rows * cols, global_scale, stream);
       if (error) return static_cast<cudaError_t>(error);
       scale = NVFP4_READ_SCALE;
     }
     const auto launch_walk = [&](auto walk) {
       // An empty tensor still has a scale to write.
-      const uint64_t groups = padding_groups + max(walk.groups(layout), uint64_t{1});
-      return launch(quantize<T, decltype(walk)>, groups, kThreads, 0, stream,
+      const uint64_t thread_blocks = padding_thread_blocks + max(walk.thread_blocks(layout), uint64_t{1});
+      return launch(quantize<T, decltype(walk)>, thread_blocks, kThreads, 0, stream,
                     static_cast<const typename T::Bits*>(x), static_cast<uint2*>(data),
-                    static_cast<uint8_t*>(scales), global_scale, scale, layout, padding_groups);
+                    static_cast<uint8_t*>(scales), global_scale, scale, layout, padding_thread_blocks);
     };
     if (format & NVFP4_TRANSPOSED_INPUT) return launch_walk(ColumnWalk{});
     return layout.blocks > kManyBlocks ? launch_walk(RowWalk<2>{}) : launch_walk(RowWalk<1>{});

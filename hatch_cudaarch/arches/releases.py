@@ -1,0 +1,87 @@
+"""What the registry knows about CUDA releases. docs/registry.md explains each key."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ..runtime.targets import Version
+
+
+@dataclass(frozen=True)
+class Release:
+    """A `[cuda."13.4"]` table."""
+
+    ptx: Version | None = None
+    """The PTX ISA version that this release writes, and the newest that its driver reads."""
+    newest_compilers: Mapping[str, int] = field(default_factory=dict)
+    """The newest major version of gcc and of clang that nvcc accepts."""
+    clashes_with_glibc: Version | None = None
+    """The first glibc whose math functions conflict with this release's headers."""
+
+
+@dataclass(frozen=True)
+class MajorRelease:
+    """A `[cuda-major.13]` table, which says how NVIDIA packages those releases for pip."""
+
+    pip_folder: str
+    """Where a component's wheel installs, from site-packages. "{major}" and "{folder}" are filled in."""
+    pip_compiler: tuple[str, ...] = ()
+    """The extras of `cuda-toolkit` that make a working nvcc, or none if pip has no nvcc for this major."""
+    pip_requirements: Mapping[str, str] = field(default_factory=dict)
+    """For each component, a requirement that any of its wheels for this major satisfies."""
+
+    def folder_for(self, major: int | str, component_folder: str) -> str:
+        return self.pip_folder.replace("{major}", str(major)).replace("{folder}", component_folder)
+
+
+@dataclass(frozen=True)
+class Component:
+    """A `[component.cublas]` table. Its name is an extra of pip's `cuda-toolkit` package."""
+
+    header: str
+    """A header whose presence shows that the component is installed."""
+    libraries: tuple[str, ...]
+    """Its shared libraries, as `link` names them."""
+    folder: str | None = None
+    """What "{folder}" means in `pip-folder`, if that is not the component's name."""
+
+
+@dataclass(frozen=True)
+class CudaFacts:
+    """All three kinds of table, each in ascending order."""
+
+    releases: Mapping[Version, Release]
+    majors: Mapping[int, MajorRelease]
+    components: Mapping[str, Component]
+
+    @property
+    def oldest_supported(self) -> Version:
+        """The hook builds with each major that has a table, and with any later one."""
+        return Version(min(self.majors), 0)
+
+    @property
+    def oldest_with_pip_compiler(self) -> Version:
+        return Version(min(number for number, major in self.majors.items() if major.pip_compiler), 0)
+
+    def release(self, cuda: Version) -> Release:
+        return self.releases.get(cuda, Release())
+
+    def major(self, cuda: Version) -> MajorRelease:
+        """A major without a table is taken to be packaged like the one before it, under unknown names."""
+        if cuda.major in self.majors:
+            return self.majors[cuda.major]
+        nearest = max((number for number in self.majors if number < cuda.major), default=min(self.majors))
+        return replace(self.majors[nearest], pip_requirements={})
+
+    def component_of(self, library: str) -> str | None:
+        return next((name for name, each in self.components.items() if library in each.libraries), None)
+
+    def first_to_read(self, ptx: Version) -> Version:
+        """Return the oldest release whose driver reads this PTX version."""
+        known = {cuda: release.ptx for cuda, release in self.releases.items() if release.ptx}
+        if readers := [cuda for cuda, newest in known.items() if newest >= ptx]:
+            return min(readers)
+        # PTX versions and CUDA releases advance together, so the newest known pair tells the later ones.
+        latest = max(known)
+        return Version(ptx.major + latest.major - known[latest].major, ptx.minor)

@@ -1,0 +1,76 @@
+"""Count how the fatbins of one binary serve one machine."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum
+
+from ..arches.model import Registry
+from ..runtime.machine import Machine
+from ..runtime.targets import Target, Version
+from ..runtime.verdict import Code, Obstacle, Verdict, facts_about
+from .fatbin import Binary
+
+
+class Outcome(Enum):
+    """How one fatbin serves a machine. The values are the keys in `inspect --json`."""
+
+    OWN_CUBIN = "own"
+    COMPATIBLE_CUBIN = "compatible"
+    PTX = "ptx"
+    PTX_TOO_NEW = "ptx-too-new"
+    CUBIN_TOO_NEW = "code-too-new"
+    OTHER_PLATFORM = "other-platform"
+    NO_IMAGE = "nothing"
+
+
+@dataclass
+class Coverage:
+    machine: Machine
+    counts: Counter[Outcome] = field(default_factory=Counter)
+    runs: int = 0
+    """The number of fatbins that run."""
+    obstacles: dict[Obstacle, str] = field(default_factory=dict)
+    """What stops the others, with one reason for each kind."""
+    ptx_needs_cuda: Version | None = None
+    """The driver that is new enough for all the PTX that this GPU depends on."""
+    for_other_gpus: Counter[frozenset[Target]] = field(default_factory=Counter)
+    """The fatbins with no image for this GPU, counted by the targets that they do have."""
+    suffixed_features: dict[str, int] = field(default_factory=dict)
+    """For each feature that this GPU has only on `a` or `f` targets, how many fatbins can use it."""
+
+    @property
+    def total(self) -> int:
+        return self.counts.total()
+
+
+def coverage_of(binary: Binary, machine: Machine, registry: Registry, toolkit: Version | None) -> Coverage:
+    """Judge each fatbin of a binary. `toolkit` is the CUDA release that built it, if that is known."""
+    features = facts_about(machine.capability, registry.arches).features
+    coverage = Coverage(machine, suffixed_features={name: 0 for name, suffix in features.items() if suffix})
+    for fatbin, count in Counter(binary.fatbins).items():
+        ptx_release = fatbin.ptx_version and registry.cuda.first_to_read(fatbin.ptx_version)
+        verdict = registry.judge(Code(fatbin.targets, toolkit, ptx_release, binary.platform), machine)
+        coverage.counts[_outcome(verdict, machine)] += count
+        if verdict.obstacle:
+            coverage.obstacles.setdefault(verdict.obstacle, verdict.reason)
+        else:
+            coverage.runs += count
+        if verdict.obstacle is Obstacle.NO_IMAGE:
+            coverage.for_other_gpus[fatbin.targets] += count
+        if verdict.image and verdict.image.is_ptx and (oldest := verdict.oldest_driver):
+            coverage.ptx_needs_cuda = max(oldest, coverage.ptx_needs_cuda or oldest)
+        for feature in verdict.features & coverage.suffixed_features.keys():
+            coverage.suffixed_features[feature] += count
+    return coverage
+
+
+def _outcome(verdict: Verdict, machine: Machine) -> Outcome:
+    if verdict.image is None:
+        return Outcome.OTHER_PLATFORM if verdict.obstacle is Obstacle.OTHER_PLATFORM else Outcome.NO_IMAGE
+    if verdict.obstacle is Obstacle.OLD_DRIVER:
+        return Outcome.PTX_TOO_NEW if verdict.image.is_ptx else Outcome.CUBIN_TOO_NEW
+    if verdict.image.is_ptx:
+        return Outcome.PTX
+    return Outcome.OWN_CUBIN if verdict.image.capability == machine.capability else Outcome.COMPATIBLE_CUBIN

@@ -1,0 +1,40 @@
+"""Read the headers of ELF and PE files, which say what machine a file is for."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+from ..runtime.machine import Platform
+
+ELF_MAGIC, PE_MAGIC = b"\x7fELF", b"MZ"
+# Linkers put the PE header well within this many bytes of the start.
+HEADER_BYTES = 1024
+ELF_MACHINE_CUDA = 190
+
+_ELF_64_LITTLE_ENDIAN = ELF_MAGIC + b"\2\1"
+_ELF_HEADER = struct.Struct("<8xB9xH20xQI")
+_ELF_CPUS = {21: "ppc64le", 62: "x86_64", 183: "aarch64"}
+_PE_CPUS = {b"PE\0\0\x64\x86": "x86_64", b"PE\0\0\x64\xaa": "aarch64"}
+
+
+class ElfHeader(NamedTuple):
+    abi_version: int
+    machine: int
+    section_table_offset: int
+    flags: int
+
+
+def elf_header(start: bytes) -> ElfHeader | None:
+    """Read the header of a 64-bit ELF file. Raise `struct.error` if it is cut short."""
+    return ElfHeader(*_ELF_HEADER.unpack_from(start)) if start.startswith(_ELF_64_LITTLE_ENDIAN) else None
+
+
+def platform_of(start: bytes) -> Platform | None:
+    """Tell the system and CPU from a file's first bytes. A cubin or a static library gives None."""
+    if start.startswith(PE_MAGIC):
+        offset = int.from_bytes(start[0x3C:0x40], "little")
+        cpu = _PE_CPUS.get(start[offset : offset + 6])
+        return Platform("windows", cpu) if cpu else None
+    header = elf_header(start)
+    return Platform("linux", _ELF_CPUS[header.machine]) if header and header.machine in _ELF_CPUS else None

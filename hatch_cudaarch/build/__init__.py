@@ -1,1 +1,0 @@
-"""From a project's settings to checked libraries. Nothing here knows of Hatch."""

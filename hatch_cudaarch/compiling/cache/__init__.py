@@ -1,0 +1,1 @@
+"""Reuse the objects of earlier builds. docs/build-speed.md says what a key covers."""

@@ -1,0 +1,100 @@
+"""What the compile and link commands of one library have in common."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ...arches.model import Registry
+from ...planning.bindings import Binding
+from ...planning.plan import LibraryPlan
+from ...planning.requirements import find_shared_library, linked_libraries
+from ...planning.selection import Selection
+from ...settings.environment import CXX, Environment
+from ...settings.library import Library
+from ...toolchain.host import HostCompiler, compiler_named_by
+from ...toolchain.toolkit import Toolkit
+from .path_names import PathNames
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryBuild:
+    """The commands run in the library's base folder, and name its sources by relative paths."""
+
+    plan: LibraryPlan
+    registry: Registry
+    toolkit: Toolkit
+    host: HostCompiler
+    """The compiler for C and C++ files and for the link. The one for .cu files is `toolkit.host`."""
+
+    @property
+    def library(self) -> Library:
+        return self.plan.library
+
+    @property
+    def binding(self) -> Binding:
+        return self.plan.binding
+
+    @property
+    def environment(self) -> Environment:
+        return self.binding.environment
+
+    @cached_property
+    def system_dirs(self) -> dict[str, Path]:
+        """The binding's header folders, and those in which pip has put what the toolkit lacks."""
+        installed = self.toolkit.wheels.installed_folders("include")
+        from_pip = (folder for folder in installed if folder not in self.toolkit.include_dirs)
+        return self.binding.include_dirs | {
+            f"nvidia/{index}": folder for index, folder in enumerate(from_pip)
+        }
+
+    @cached_property
+    def own_dirs(self) -> list[Path]:
+        """The folders in `include-dirs`. Those inside the base folder are relative to it."""
+        base = self.library.base
+        return [
+            each.relative_to(base) if each.is_relative_to(base) else each
+            for each in self.library.include_dirs
+        ]
+
+    @cached_property
+    def names(self) -> PathNames:
+        toolkit = self.toolkit
+        outside = [
+            (f"include/{index}", each) for index, each in enumerate(self.own_dirs) if each.is_absolute()
+        ]
+        toolkit_dirs: list[tuple[str, Path | str | None]] = [
+            ("cuda", f"{toolkit.bin_dir}/.."),
+            ("cuda", toolkit.root),
+            ("cuda-cccl", toolkit.cccl_root),
+            ("cudart", toolkit.runtime_root),
+        ]
+        return PathNames(
+            own=[(".", self.library.base.resolve()), *outside],
+            installed=[
+                *((name, folder) for name, folder in toolkit_dirs if folder),
+                *self.system_dirs.items(),
+            ],
+        )
+
+    @cached_property
+    def nvidia_libraries(self) -> dict[Path, str]:
+        """Each linked toolkit library, with the path from site-packages at which pip will install it."""
+        wheels = self.toolkit.wheels
+        return {
+            path: f"{wheels.folder_of(component)}/lib/{path.name}"
+            for name, component in linked_libraries(self.binding, wheels).items()
+            if (path := find_shared_library(name, wheels, self.toolkit))
+        }
+
+
+def library_builds(selection: Selection, toolkit: Toolkit) -> list[LibraryBuild]:
+    """Prepare each library that some requested GPU can use."""
+    config = selection.config
+    host = compiler_named_by(CXX, config.environment) or toolkit.host
+    for planned in selection.plan.built_libraries:
+        planned.binding.check_sources()
+    return [
+        LibraryBuild(planned, config.registry, toolkit, host) for planned in selection.plan.built_libraries
+    ]

@@ -1,0 +1,76 @@
+"""The link command. It uses the host compiler, because nvcc would add a fatbin of its own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...settings.environment import LINK_FLAGS
+from .library_build import LibraryBuild
+
+
+class DriverLibrary(NamedTuple):
+    """A library that comes with the GPU driver, which the build machine may not have."""
+
+    soname: str
+    symbol_pattern: str
+
+
+_DRIVER_LIBRARIES = {
+    "cuda": DriverLibrary("libcuda.so.1", "cu[A-Z]"),
+    "nvidia-ml": DriverLibrary("libnvidia-ml.so.1", "nvml[A-Z]"),
+}
+
+
+def driver_libraries(build: LibraryBuild) -> list[DriverLibrary]:
+    return [_DRIVER_LIBRARIES[name] for name in build.library.link if name in _DRIVER_LIBRARIES]
+
+
+def stub_command(build: LibraryBuild, stub: Path) -> list[str]:
+    """Make an empty library with a driver library's soname. Linking it records the dependency."""
+    return [*_linker(build), "-x", "c++", os.devnull, f"-Wl,-soname,{stub.name}", "-o", str(stub)]
+
+
+def link_command(
+    build: LibraryBuild, objects: Sequence[Path], stubs: Sequence[Path], output: Path
+) -> list[str]:
+    library, binding = build.library, build.binding
+    other_libraries = (
+        name
+        for name in library.link
+        if name not in _DRIVER_LIBRARIES and not build.registry.cuda.component_of(name)
+    )
+    return [
+        *(*_linker(build), *map(str, objects), "-o", str(output)),
+        # Flags such as -fopenmp, -flto and -fsanitize must reach the link too.
+        *(["-fopenmp"] if any("-fopenmp" in flag for flag in library.nvcc_flags) else []),
+        *(flag for flag in library.cxx_flags if flag.startswith(("-f", "-pthread"))),
+        # The linker lists undefined symbols without failing, and `linking.py` decides which are errors.
+        *("-Wl,-z,defs", "-Wl,--warn-unresolved-symbols"),
+        *("-Wl,--no-as-needed", *map(str, stubs), "-Wl,--as-needed"),
+        *binding.link_flags,
+        *map(str, build.nvidia_libraries),
+        *build.environment.words(LINK_FLAGS),
+        *library.link_flags,
+        *(f"-L{folder}" for folder in build.toolkit.library_dirs),
+        *(f"-l{name}" for name in other_libraries),
+        *binding.runtime_link_flags,
+        *([] if build.host.links_cxx_runtime else ["-lstdc++", "-lm"]),
+        *(f"-Wl,-rpath,{folder}" for folder in _rpath(build)),
+    ]
+
+
+def _linker(build: LibraryBuild) -> list[str]:
+    return [str(build.host.path), *build.host.flags, "-shared"]
+
+
+def _rpath(build: LibraryBuild) -> list[str]:
+    """Dependencies are found relative to the installed library, wherever site-packages is."""
+    site_packages = "$ORIGIN" + "/.." * build.library.module.count(".")
+    folders = [
+        *(str(Path(path).parent) for path in build.nvidia_libraries.values()),
+        *build.binding.rpath_folders,
+    ]
+    return [f"{site_packages}/{folder}" for folder in dict.fromkeys(folders)]

@@ -1,0 +1,47 @@
+"""Word the error for a source that does not compile, with advice for the common causes."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from ..errors import CudaArchError
+from ..planning.bindings import binding_with_header
+from ..settings.environment import MAX_JOBS
+from ..toolchain.process import Answer
+from .commands.library_build import LibraryBuild
+from .commands.unit import Unit
+
+_LINES_BEFORE_FIRST_ERROR = 10
+_MAX_LINES = 80
+
+
+def compile_error(unit: Unit, target_digits: str, answer: Answer) -> CudaArchError:
+    """`target_digits` is empty if the step that failed was on the host side."""
+    headline = f"{unit.source} of {unit.build.library.module} does not compile"
+    if unit.is_cuda:
+        failed = next((target for target in unit.targets if target.digits == target_digits), None)
+        everything = " ".join(map(str, unit.targets))
+        headline += f" for {failed}" if failed else f" (for {target_digits or everything})"
+    lines = answer.text.splitlines()
+    first_error = next((at for at, line in enumerate(lines) if re.search(r"(error|fatal)\b[^:]*:", line)), 0)
+    shown = lines[max(first_error - _LINES_BEFORE_FIRST_ERROR, 0) :][:_MAX_LINES]
+    return CudaArchError(headline, *shown, _advice(unit.build, answer))
+
+
+def _advice(build: LibraryBuild, answer: Answer) -> str:
+    if answer.status == -signal.SIGKILL or "Killed signal" in answer.text:
+        return f"the compiler was killed, most likely for lack of memory: set {MAX_JOBS} lower"
+    missing = re.search(r"error: '?([^\s':]+)(?:: No such file|' file not found)", answer.text)
+    return _missing_header_advice(build, missing[1]) if missing else ""
+
+
+def _missing_header_advice(build: LibraryBuild, header: str) -> str:
+    package = "pybind11" if header.startswith("pybind11/") else None
+    if component := build.toolkit.wheels.component_with_header(header):
+        package = build.toolkit.wheels.requirement([component])
+    if package:
+        return f'add "{package}" to `requires` in [build-system], or run: pip install "{package}"'
+    if binding := binding_with_header(header, build.binding):
+        return f'set binding = "{binding}"'
+    return f"add the folder that holds {header} to include-dirs"

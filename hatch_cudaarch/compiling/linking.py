@@ -1,0 +1,53 @@
+"""Link a library in the pool, and refuse it if it uses a symbol that nothing will define."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from ..errors import CudaArchError
+from ..toolchain.process import Answer
+from .commands.library_build import LibraryBuild
+from .commands.link import driver_libraries, link_command, stub_command
+from .pool import Command, Job, Pool
+
+_UNDEFINED = re.compile(r"undefined (?:reference to [`']|symbol: )(.*?)'?$", re.MULTILINE)
+_MAX_LINES, _MAX_SYMBOLS = 40, 20
+
+
+def schedule_link(
+    build: LibraryBuild, objects: Sequence[Path], output: Path, folder: Path, pool: Pool
+) -> Job:
+    """Add the jobs to the pool, and return the last. `folder` is a new folder for temporary files."""
+
+    def add(arguments: list[str], after: Sequence[Job] = ()) -> Job:
+        command = Command(arguments, build.library.base, build.environment, partial(_check, build))
+        return pool.add(Job(lambda: command, after))
+
+    folder.mkdir()
+    stubs = list(dict.fromkeys(folder / library.soname for library in driver_libraries(build)))
+    stub_jobs = [add(stub_command(build, stub)) for stub in stubs]
+    return add(link_command(build, objects, stubs, output), stub_jobs)
+
+
+def _check(build: LibraryBuild, answer: Answer) -> None:
+    module = build.library.module
+    if not answer.ok:
+        errors = [
+            line
+            for line in answer.text.splitlines()
+            if not re.search(r"warning: .*undefined|in function", line)
+        ]
+        raise CudaArchError(f"{module} does not link", *errors[-_MAX_LINES:])
+    # Without this check, an undefined symbol would show only when a user loads the library.
+    late = [*(library.symbol_pattern for library in driver_libraries(build)), *build.binding.late_symbols]
+    symbols = dict.fromkeys(_UNDEFINED.findall(answer.text))
+    if undefined := [name for name in symbols if not any(re.match(pattern, name) for pattern in late)]:
+        raise CudaArchError(
+            f"{module} uses symbols that nothing defines",
+            *undefined[:_MAX_SYMBOLS],
+            "add the file that defines them to `sources`, or their library to `link`",
+            "if they are in an optional part, put the calls in an #ifdef of one of that part's defines",
+        )

@@ -1,0 +1,31 @@
+"""A binding is the way in which Python calls a library. Each has a file here, and a line in `BINDINGS`."""
+
+from __future__ import annotations
+
+from ...errors import suggest
+from ...settings.config import Config
+from .base import Binding
+from .c import CBinding
+from .python import PythonBinding
+from .torch import TorchBinding
+
+__all__ = ["BINDINGS", "Binding", "bind", "binding_with_header"]
+
+BINDINGS: dict[str, type[Binding]] = {"c": CBinding, "python": PythonBinding, "torch": TorchBinding}
+
+
+def bind(config: Config) -> list[Binding]:
+    """Give each library its binding, and check the settings that depend on it."""
+    for library in config.libraries:
+        if library.binding not in BINDINGS:
+            raise library.table.error(
+                "binding", f'is "{library.binding}"', suggest(library.binding, BINDINGS)
+            )
+    return [BINDINGS[library.binding](library, config.environment) for library in config.libraries]
+
+
+def binding_with_header(header: str, current: Binding) -> str | None:
+    """Name the binding that would supply a header that the `current` one does not."""
+    if header.startswith(current.header_prefixes):
+        return None
+    return next((name for name, each in BINDINGS.items() if header.startswith(each.header_prefixes)), None)

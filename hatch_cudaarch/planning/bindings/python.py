@@ -1,0 +1,76 @@
+"""`binding = "python"`: an extension module, written with Python's C API or with pybind11."""
+
+from __future__ import annotations
+
+import re
+import sysconfig
+from pathlib import Path
+
+from packaging.tags import Tag, sys_tags
+
+from ...errors import CudaArchError
+from ...toolchain.host import HostCompiler
+from ...toolchain.torch_install import package_folder
+from .base import Binding, native_tag
+
+
+class PythonBinding(Binding):
+    typical_source_bytes = 1 << 21
+    # The interpreter that imports the module defines the C API.
+    late_symbols = ("_?Py",)
+
+    @property
+    def file_name(self) -> str:
+        suffix = ".abi3.so" if self.library.abi3 else sysconfig.get_config_var("EXT_SUFFIX")
+        return f"{self.library.name}{suffix}"
+
+    @property
+    def tag(self) -> Tag:
+        if self.library.abi3:
+            return native_tag(f"cp{self.library.abi3.digits}", "abi3")
+        this_python = next(iter(sys_tags()))
+        return native_tag(this_python.interpreter, this_python.abi)
+
+    def is_importable(self, built: Path) -> bool:
+        if self.library.name in (modules := modules_in(built)):
+            return True
+        raise CudaArchError(
+            f"{self.library.module} could not be imported, because it has no PyInit_{self.library.name}",
+            f"its sources define the module {', '.join(sorted(modules))}" if modules else "",
+            'give the library and the module the same name, or set binding = "c" to load it with ctypes',
+        )
+
+    @property
+    def include_dirs(self) -> dict[str, Path]:
+        pybind11 = package_folder("pybind11")
+        return {"python": python_headers(), **({"pybind11": pybind11 / "include"} if pybind11 else {})}
+
+    def host_flags(self, host: HostCompiler, language: str) -> list[str]:
+        oldest = self.library.abi3
+        return [f"-DPy_LIMITED_API=0x{oldest.major:02X}{oldest.minor:02X}0000"] if oldest else []
+
+    def check_sources(self) -> None:
+        for source in self.library.sources if self.library.abi3 else []:
+            text = (self.library.base / source).read_bytes()
+            if found := re.search(rb'(?m)^\s*#\s*include\s*[<"](pybind11/[^>"]*|torch/extension\.h)', text):
+                raise CudaArchError(
+                    f"{self.library.module} asks for abi3, but {source} includes {found[1].decode()}, "
+                    "and pybind11 needs Python's full API",
+                    "remove abi3, or bind with TORCH_LIBRARY or Python's C API",
+                )
+
+
+def modules_in(built: Path) -> set[str]:
+    """Return the names of the modules whose PyInit functions a file has."""
+    return {name.decode() for name in re.findall(rb"\0PyInit_(\w+)(?=\0)", built.read_bytes())}
+
+
+def python_headers() -> Path:
+    folder = Path(sysconfig.get_path("include"))
+    if not (folder / "Python.h").is_file():
+        version = sysconfig.get_python_version()
+        raise CudaArchError(
+            f"the header Python.h is missing from {folder}",
+            f"run: apt install python{version}-dev (or: dnf install python{version}-devel)",
+        )
+    return folder.resolve()

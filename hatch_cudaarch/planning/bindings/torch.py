@@ -1,0 +1,92 @@
+"""`binding = "torch"`: a pybind11 module or `TORCH_LIBRARY` operators, built against the installed torch."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from ...errors import CudaArchError
+from ...settings.environment import SKIP
+from ...settings.project import Project
+from ...toolchain.host import HostCompiler
+from ...toolchain.nvidia_wheels import RUNTIME
+from ...toolchain.torch_install import Torch, find_torch
+from .python import PythonBinding, modules_in, python_headers
+
+
+class TorchBinding(PythonBinding):
+    typical_source_bytes = 1 << 23
+    header_prefixes = ("torch/", "ATen/", "c10/")
+    # ATen/cuda/CUDAContext.h includes these.
+    header_components = ("cublas", "cusparse", "cusolver")
+    # The library must share torch's copy of the CUDA runtime.
+    shared_libraries = (RUNTIME,)
+    runtime_link_flags = ()
+    rpath_folders = ("torch/lib",)
+
+    @cached_property
+    def torch(self) -> Torch:
+        torch = find_torch(self.environment)
+        if torch is None:
+            raise CudaArchError(
+                f'{self.library.module} has binding = "torch", and the build environment has no torch',
+                'add "torch" to `requires` in [build-system],',
+                "or install it and build with --no-build-isolation",
+            )
+        if torch.cuda is None:
+            raise CudaArchError(
+                f"{self.library.module} needs CUDA, and the build's torch {torch.version} is CPU-only",
+                f"install a CUDA build of torch, or for a docs build set {SKIP}=1",
+            )
+        return torch
+
+    def is_importable(self, built: Path) -> bool:
+        # A library with only TORCH_LIBRARY operators has no module, and registers them when it is loaded.
+        return bool(modules_in(built)) and super().is_importable(built)
+
+    @cached_property
+    def default_standard(self) -> int:
+        return self.torch.cxx_standard
+
+    @property
+    def oldest_standard(self) -> int:
+        return self.default_standard
+
+    @property
+    def include_dirs(self) -> dict[str, Path]:
+        # torch ships its own pybind11, so an installed one is not added.
+        return {**self.torch.include_dirs, "python": python_headers()}
+
+    @cached_property
+    def nvcc_flags(self) -> list[str]:
+        return self.torch.nvcc_flags
+
+    @property
+    def link_flags(self) -> list[str]:
+        names = ["c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda"]
+        # libtorch_python is tied to one version of Python.
+        names += [] if self.library.abi3 else ["torch_python"]
+        return [str(self.torch.library(name)) for name in names]
+
+    def host_flags(self, host: HostCompiler, language: str) -> list[str]:
+        return [
+            # The pool reserves 2 GB for torch's headers, so collecting garbage earlier only costs time.
+            *(["--param=ggc-min-heapsize=2097152"] if host.is_gcc else []),
+            *super().host_flags(host, language),
+            f"-DTORCH_EXTENSION_NAME={self.library.name}",
+            "-DTORCH_API_INCLUDE_EXTENSION_H",
+            *self.torch.abi_flags,
+        ]
+
+    def requirements(self, project: Project) -> list[str]:
+        version = self.torch.version
+        for declared in map(Requirement, project.requirements):
+            applies = declared.name.lower() == "torch" and (not declared.marker or declared.marker.evaluate())
+            if applies and not declared.specifier.contains(version, prereleases=True):
+                raise CudaArchError(
+                    f'the build environment has torch {version}, and the project requires "{declared}"',
+                    "put the same requirement in `requires` of [build-system]",
+                )
+        return [f"torch=={self.torch.release}.*"]

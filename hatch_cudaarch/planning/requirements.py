@@ -1,0 +1,92 @@
+"""What pip must add to the build environment, and what the built wheel requires."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ..errors import CudaArchError
+from ..settings.config import Config
+from ..toolchain.nvidia_wheels import RUNTIME, NvidiaWheels
+from ..toolchain.toolkit import Toolkit
+from .bindings import Binding
+from .selection import Selection, plan_build
+
+
+def linked_libraries(binding: Binding, wheels: NvidiaWheels) -> dict[str, str]:
+    """Return the toolkit's shared libraries that a library links, each with its component."""
+    return _components(binding.shared_libraries, wheels) | _requested_libraries(binding, wheels)
+
+
+def _requested_libraries(binding: Binding, wheels: NvidiaWheels) -> dict[str, str]:
+    # The binding decides how the CUDA runtime is linked, so naming it in `link` changes nothing.
+    return _components((name for name in binding.library.link if name != RUNTIME), wheels)
+
+
+def _components(libraries: Iterable[str], wheels: NvidiaWheels) -> dict[str, str]:
+    return {name: component for name in libraries if (component := wheels.facts.component_of(name))}
+
+
+def find_shared_library(name: str, wheels: NvidiaWheels, toolkit: Toolkit | None) -> Path | None:
+    """Find a library by its soname, such as libcublas.so.13. NVIDIA's wheels have no libcublas.so."""
+    folders = [*(toolkit.library_dirs if toolkit else []), *wheels.installed_folders("lib")]
+    files = (path for folder in folders for path in folder.glob(f"lib{name}.so.*") if len(path.suffixes) == 2)
+    return next(files, None)
+
+
+def missing_files(selection: Selection) -> dict[str, str]:
+    """Return each header or library that the build needs and lacks, with the component that has it."""
+    toolkit, wheels = selection.toolkit, selection.wheels
+    folders = wheels.installed_folders("include")
+    missing = {}
+    for planned in selection.plan.built_libraries:
+        linked = linked_libraries(planned.binding, wheels)
+        for component in [*linked.values(), *planned.binding.header_components]:
+            header = wheels.facts.components[component].header
+            in_toolkit = toolkit and toolkit.header(header)
+            if not in_toolkit and not any((folder / header).is_file() for folder in folders):
+                missing[header] = component
+        for name, component in linked.items():
+            if not find_shared_library(name, wheels, toolkit):
+                missing[f"lib{name}.so"] = component
+    return missing
+
+
+def missing_extras(selection: Selection) -> list[str]:
+    """Return the extras of `cuda-toolkit` that the build environment lacks."""
+    compiler = () if selection.toolkit else selection.wheels.compiler_extras
+    return [*compiler, *missing_files(selection).values()]
+
+
+def requirements_to_build(read_config: Callable[[], Config]) -> list[str]:
+    """Answer the frontend's question about what else to install before the build."""
+    # What pip installs next may cure an error. If it does not, the build itself reports it.
+    with contextlib.suppress(CudaArchError):
+        if (selection := plan_build(read_config())) and (extras := missing_extras(selection)):
+            return selection.wheels.build_requirements(extras)
+    return []
+
+
+def complete_toolkit(selection: Selection) -> Toolkit:
+    """Return the toolkit, or raise if something is still missing now that pip has had its turn."""
+    if not (extras := missing_extras(selection)) and selection.toolkit:
+        return selection.toolkit
+    advice = f"run: {selection.wheels.install_command(extras)}"
+    if selection.toolkit is None:
+        reasons = (line for error in selection.passed_over for line in (error.headline, *error.details))
+        raise CudaArchError("there is no CUDA toolkit here that can build this", *reasons, advice)
+    raise CudaArchError(f"{selection.toolkit} lacks {', '.join(missing_files(selection))}", advice)
+
+
+def wheel_requirements(selection: Selection) -> list[str]:
+    """Return what the installed wheel needs in order to load."""
+    config, wheels = selection.config, selection.wheels
+    bindings = [planned.binding for planned in selection.plan.built_libraries]
+    components = (each for binding in bindings for each in _requested_libraries(binding, wheels).values())
+    requirements = [
+        *config.requirements,
+        *(each for binding in bindings for each in binding.requirements(config.project)),
+        *map(wheels.runtime_requirement, components),
+    ]
+    return list(dict.fromkeys(requirements))

@@ -1,0 +1,191 @@
+"""Pick the first toolkit that can build the request, or the release that pip should bring."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..arches.model import Registry
+from ..arches.request import Request
+from ..errors import CudaArchError
+from ..runtime.machine import Platform, driver
+from ..runtime.targets import Target, Version
+from ..runtime.verdict import Code, Obstacle
+from ..settings.config import Config
+from ..settings.environment import SKIP
+from ..toolchain import discovery
+from ..toolchain.health import check_parts, with_supported_host
+from ..toolchain.host import HostCompiler, cuda_host
+from ..toolchain.nvidia_wheels import NvidiaWheels
+from ..toolchain.toolkit import Toolkit, describe_toolkit
+from .bindings import Binding, bind
+from .plan import Plan, make_plan
+
+BUILD_PLATFORMS = (Platform("linux", "x86_64"), Platform("linux", "aarch64"))
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A plan, and the CUDA release that will build it."""
+
+    config: Config
+    plan: Plan
+    cuda: Version
+    toolkit: Toolkit | None
+    """This is None if pip has yet to bring the toolkit."""
+    passed_over: tuple[CudaArchError, ...] = ()
+    """In that case, why each installed toolkit was not used."""
+
+    @property
+    def wheels(self) -> NvidiaWheels:
+        return NvidiaWheels(self.cuda, self.config.registry.cuda)
+
+    def describe(self) -> Iterator[str]:
+        request = self.plan.request
+        yield f'request: "{request.text}" (from {request.source})'
+        if self.toolkit:
+            yield f"toolkit: {self.toolkit}"
+            yield f"compiler: {self.toolkit.host}"
+        else:
+            from_pip = self.wheels.requirement(self.wheels.compiler_extras)
+            yield f"toolkit: none here fits, so pip will bring {from_pip}"
+        yield from self.plan.describe()
+
+
+def plan_build(config: Config) -> Selection | None:
+    """Decide what a build of this project does. Return None if HATCH_CUDAARCH_SKIP is set."""
+    bindings = bind(config)
+    return None if config.environment.is_skipped else Selector(config, bindings, config.request()).select()
+
+
+def driver_is_too_old_for(cuda: Version, registry: Registry) -> bool:
+    """Tell whether this machine would refuse even a cubin that `cuda` built for one of its own GPUs."""
+    for machine in map(driver().machine, driver().gpus):
+        own_cubin = Code([Target(False, machine.capability)], cuda)
+        if registry.judge(own_cubin, machine).obstacle is Obstacle.OLD_DRIVER:
+            return True
+    return False
+
+
+def check_driver(cuda: Version, label: str, registry: Registry) -> None:
+    if (supported := driver().cuda) and driver_is_too_old_for(cuda, registry):
+        raise CudaArchError(
+            f"this machine's driver supports CUDA {supported}, so nothing built with {label} runs here",
+            f"update the driver, or set CUDA_HOME to a CUDA {supported.major} toolkit",
+        )
+
+
+class Selector:
+    def __init__(self, config: Config, bindings: Sequence[Binding], request: Request) -> None:
+        if Platform.current() not in BUILD_PLATFORMS:
+            raise CudaArchError(
+                f"building needs Linux on x86_64 or aarch64, and this is {Platform.current()}",
+                f"build there or in WSL, or set {SKIP}=1 for a wheel without CUDA code",
+            )
+        self._config, self._bindings, self._request = config, bindings, request
+        self._facts = config.registry.cuda
+        self._torch = next((binding.torch for binding in bindings if binding.torch), None)
+
+    def select(self) -> Selection:
+        environment = self._config.environment
+        host = cuda_host(environment)
+        if named := discovery.named_candidate(environment):
+            return self._use(describe_toolkit(*named, host, self._facts))
+
+        # Several candidates may lead to one toolkit, so objections are kept by its root.
+        objections = {}
+        installed = []
+        for candidate in discovery.found_candidates(environment, self._facts):
+            place = candidate.nvcc
+            try:
+                toolkit = describe_toolkit(*candidate, host, self._facts)
+                if (place := toolkit.root) not in objections:
+                    installed.append(toolkit.version)
+                    return self._use(toolkit)
+            except CudaArchError as objection:
+                objections[place] = objection
+        passed_over = tuple(objections.values())
+        if selection := self._from_pip(host, passed_over):
+            return selection
+        raise self._explain_failure(installed, passed_over)
+
+    def _use(self, toolkit: Toolkit) -> Selection:
+        check_parts(toolkit)
+        plan = self._plan(toolkit.version, str(toolkit))
+        if unknown := {target._replace(is_ptx=False) for target in plan.targets} - toolkit.code_targets:
+            raise CudaArchError(
+                f"{toolkit} lacks {' '.join(map(str, sorted(unknown)))}, although the registry lists that",
+                "use a newer toolkit, or correct min-cuda in the registry: see `hatch-cudaarch check`",
+            )
+        if not self._allows_any_host():
+            toolkit = with_supported_host(toolkit)
+        return Selection(self._config, plan, toolkit.version, toolkit)
+
+    def _from_pip(self, host: HostCompiler, passed_over: tuple[CudaArchError, ...]) -> Selection | None:
+        """Take the oldest release that works, because the most drivers can read its PTX."""
+        oldest_host = min(each.major for each in [host, *host.older_alternatives()])
+        host_objection = None
+        for release in self._pip_releases():
+            try:
+                plan = self._plan(release, f"CUDA {release}")
+            except CudaArchError:
+                continue
+            newest_host = self._facts.release(release).newest_compilers.get(host.family)
+            if newest_host and oldest_host > newest_host and not self._allows_any_host():
+                host_objection = host.too_new_error(release, newest_host)
+            # A release that the registry lacks may not exist, so it is never tried just to suit a compiler.
+            elif newest_host or not host_objection:
+                return Selection(self._config, plan, release, None, passed_over)
+        if host_objection:
+            raise host_objection
+        return None
+
+    def _pip_releases(self) -> list[Version]:
+        if self._torch and self._torch.cuda:
+            # torch pins one release of NVIDIA's wheels, and pip would refuse a second pin.
+            releases = {self._torch.cuda}
+        else:
+            # The `cuda` setting or a new GPU's min-cuda may call for a release that has no table yet.
+            majors = {arch.min_cuda.major for arch in self._config.registry.arches.values()}
+            releases = {
+                *self._facts.releases,
+                *(Version(major, minor) for major in majors for minor in range(10)),
+            }
+        return sorted(release for release in releases if self._facts.major(release).pip_compiler)
+
+    def _explain_failure(
+        self, installed: list[Version], passed_over: tuple[CudaArchError, ...]
+    ) -> CudaArchError:
+        """No release works. Explain that for the one that the user has, or else would have got."""
+        nearest = [*installed, *self._pip_releases(), self._facts.oldest_with_pip_compiler][0]
+        try:
+            self._plan(nearest, f"CUDA {nearest}")
+            error = passed_over[0]
+        except CudaArchError as objection:
+            error = objection
+        try:
+            make_plan(self._bindings, self._request, self._config.registry, None)
+        except CudaArchError:
+            # The request is wrong whatever the toolkit, so advice to install one would mislead.
+            return error
+        advice = "pip has no toolkit that fits: install one (conda-forge has cuda-nvcc) and set CUDA_HOME"
+        return CudaArchError(error.headline, *error.details, advice)
+
+    def _allows_any_host(self) -> bool:
+        flags = [flag for flags in self._config.environment.nvcc_flags.values() for flag in flags]
+        flags += [flag for library in self._config.libraries for flag in library.nvcc_flags]
+        return any(flag.lstrip("-") == "allow-unsupported-compiler" for flag in flags)
+
+    def _plan(self, cuda: Version, label: str) -> Plan:
+        """Plan for a release, which errors call `label`, or raise why it cannot be used."""
+        allowed, torch = self._config.table.cuda, self._torch
+        if str(cuda) not in allowed:
+            raise CudaArchError(f'{label} does not meet cuda = "{allowed}" of this project')
+        if torch and torch.cuda and torch.cuda.major != cuda.major:
+            raise CudaArchError(
+                f"torch {torch.version} is for CUDA {torch.cuda}, and the toolkit is {label}",
+                f"set CUDA_HOME to a CUDA {torch.cuda.major} toolkit, or use a torch for CUDA {cuda.major}",
+            )
+        if self._request.is_for_this_machine:
+            check_driver(cuda, label, self._config.registry)
+        return make_plan(self._bindings, self._request, self._config.registry, cuda)

@@ -1,0 +1,59 @@
+"""What a GPU offers, and what a library needs of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Optional
+
+from .records import NOT_A_KEY
+from .targets import SUFFIXES, Version
+
+
+@dataclass(frozen=True)
+class ArchFacts:
+    """The part of a registry entry that the verdict needs, and that manifests therefore carry."""
+
+    capability: Version = field(metadata=NOT_A_KEY)
+    family: str = ""
+    """Capabilities of one family, such as "12.x", share code that has the `f` suffix."""
+    features: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The weakest suffix that unlocks each feature."""
+    shared_memory_per_block: Optional[int] = None
+    jetson: bool = False
+    """A Jetson GPU runs only its own cubins, and those run on no other GPU."""
+    shares_code_from_cuda: Optional[Version] = None
+    """Cubins from this CUDA release on are an exception: the Jetson runs those of its major too."""
+    renamed_to: Optional[Version] = None
+    """The number that later CUDA releases give to the same chip."""
+    known_features: tuple[str, ...] = field(default=(), repr=False, metadata=NOT_A_KEY)
+    """Every feature in the registry. With these, a misspelt name raises instead of answering False."""
+
+    def supports(self, feature: str, suffix: str = SUFFIXES[-1]) -> bool:
+        """Tell whether this GPU has `feature` or, given a `suffix`, whether such code may use it."""
+        if self.known_features and feature not in self.known_features:
+            choices = ", ".join(self.known_features)
+            raise ValueError(f'unknown feature "{feature}"; the choices are: {choices}')
+        return feature in self.features and SUFFIXES.index(suffix) >= SUFFIXES.index(self.features[feature])
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a library, or a part of one, asks of a GPU. Each field is a setting in pyproject.toml."""
+
+    requires: tuple[str, ...] = ()
+    prefers: tuple[str, ...] = ()
+    only: tuple[Version, ...] = ()
+    shared_memory: Optional[int] = None
+    optional: bool = False
+
+    def unmet_by(self, gpu: ArchFacts) -> Optional[str]:
+        """Say why a GPU falls short, in words that can follow its name, such as "lacks fp4"."""
+        if self.only and gpu.capability not in self.only:
+            return f"is not among the capabilities that it is for ({', '.join(map(str, self.only))})"
+        if lacking := [feature for feature in self.requires if not gpu.supports(feature)]:
+            return f"lacks {' and '.join(lacking)}"
+        offered = gpu.shared_memory_per_block
+        if self.shared_memory and offered is None:
+            return "has no shared-memory-per-block in the registry"
+        if self.shared_memory and offered and offered < self.shared_memory:
+            return f"offers {offered:,} bytes of shared memory for a block, not {self.shared_memory:,}"
+        return None

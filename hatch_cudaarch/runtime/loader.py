@@ -1,0 +1,160 @@
+"""The functions that a wheel's own code calls. docs/loader.md describes them."""
+
+import ctypes
+import importlib
+import json
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Optional, Union
+
+from .facts import ArchFacts
+from .machine import Gpu, driver
+from .manifest import MANIFEST_NAME, LibraryEntry, Manifest, Refusal, TorchEntry
+from .targets import Version
+from .verdict import Obstacle, facts_about
+
+
+class LoadError(RuntimeError):
+    """A library cannot run here. The message says why, and what to do."""
+
+    def __init__(self, headline: str, *details: str) -> None:
+        super().__init__("\n  ".join([headline, *details]))
+
+
+def gpu(device: int = 0) -> Gpu:
+    """Return the visible GPU with this index."""
+    found = driver()
+    if not 0 <= device < len(found.gpus):
+        raise LoadError(f"there is no GPU {device}: {found.problem or f'{len(found.gpus)} are visible'}")
+    return found.gpus[device]
+
+
+@cache
+def manifest() -> dict[str, Any]:
+    """Return the manifest, which says what was built, for which request and with which toolkit."""
+    path = Path(__file__).with_name(MANIFEST_NAME)
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LoadError(f"cannot read {path}: {error}", "install the package again") from None
+    return content
+
+
+def arch(capability: Union[str, tuple[int, int]]) -> ArchFacts:
+    """Return the facts about a capability, as the registry had them when this wheel was built."""
+    version = Version.parse(capability) if isinstance(capability, str) else Version(*capability)
+    if version not in _wheel().arches:
+        raise LoadError(f"capability {version} is not in the registry that this wheel was built with")
+    return _wheel().arches[version]
+
+
+@cache
+def supports(feature: str, device: int = 0) -> bool:
+    """Tell whether a visible GPU has a feature. It is False for a GPU newer than the wheel's registry."""
+    facts = facts_about(Version.parse(gpu(device).capability), _wheel().arches)
+    return replace(facts, known_features=_wheel().features).supports(feature)
+
+
+def missing_parts(name: str, device: int = 0) -> dict[str, str]:
+    """Return the parts of a library that cannot run on a visible GPU, each with the reason."""
+    library = _library(name)
+    verdicts = {
+        part.name: _wheel().verdict(library, part, driver().machine(gpu(device))) for part in library.parts
+    }
+    return {part: verdict.reason for part, verdict in verdicts.items() if verdict.obstacle}
+
+
+@cache
+def load(name: str, device: Optional[int] = None) -> Any:
+    """Return a library as a module or a `ctypes.CDLL`.
+
+    Raise `LoadError` unless it can run on GPU `device` or, by default, on every visible GPU.
+    """
+    library = _library(name)
+    for each in driver().gpus if device is None else [gpu(device)]:
+        if refusal := _wheel().refusal(library, driver().machine(each)):
+            raise _refusal_error(library, refusal, each)
+    return _open(name)
+
+
+@cache
+def _wheel() -> Manifest:
+    return Manifest.parse(manifest())
+
+
+def _library(name: str) -> LibraryEntry:
+    wheel = _wheel()
+    if wheel.skipped:
+        headline = f"{wheel.project} was built with HATCH_CUDAARCH_SKIP=1, so it holds no CUDA code"
+        raise LoadError(headline, *_rebuild_advice())
+    if name not in wheel.libraries:
+        raise LoadError(f'there is no library "{name}" here; the choices are: {", ".join(wheel.libraries)}')
+    return wheel.libraries[name]
+
+
+def _refusal_error(library: LibraryEntry, refusal: Refusal, device: Gpu) -> LoadError:
+    subject, entry, verdict = refusal
+    details = [verdict.reason, f"the wheel holds: {' '.join(map(str, entry.targets)) or 'nothing'}"]
+    if request := _wheel().request:
+        details.append(f'it was built for "{request.text}" ({request.source}) with CUDA {_wheel().toolkit}')
+        if verdict.obstacle is not Obstacle.UNFIT_GPU:
+            arches = ";".join(dict.fromkeys([*request.items, device.capability]))
+            details += _rebuild_advice(f'HATCH_CUDAARCH_ARCHES="{arches}" ', bool(library.torch))
+    if len(driver().gpus) > 1:
+        details.append("to use only another GPU, set CUDA_VISIBLE_DEVICES or pass load(..., device=N)")
+    headline = f"{subject} cannot run on GPU {device.device}, {device.name} (capability {device.capability})"
+    return LoadError(headline, *details)
+
+
+def _rebuild_advice(variables: str = "", with_this_torch: bool = False) -> list[str]:
+    isolation = " --no-build-isolation" if with_this_torch else ""
+    return [
+        f"to rebuild it, run this in the source folder of {_wheel().project}:",
+        f"  {variables}pip install --force-reinstall --no-deps{isolation} .",
+    ]
+
+
+@cache
+def _open(name: str) -> Any:
+    library = _library(name)
+    if library.file is None:
+        reasons = (f"{capability} {reason}" for capability, reason in library.omitted.items())
+        headline = f"{library.module} was left out of this wheel, because no requested GPU can use it"
+        raise LoadError(headline, *reasons)
+    try:
+        if library.torch:
+            _import_torch(library.module, library.torch)
+        # The library's rpath misses dependencies that are installed in another site-packages folder.
+        for relative in library.preload:
+            candidates = (Path(folder, relative) for folder in sys.path)
+            if dependency := next((path for path in candidates if path.exists()), None):
+                ctypes.CDLL(str(dependency))
+        if library.importable:
+            return importlib.import_module(library.module)
+        return ctypes.CDLL(str(Path(__file__).parent / library.file))
+    except (OSError, ImportError) as error:
+        raise LoadError(f"cannot load {library.module}: {error}", _load_advice(error)) from error
+
+
+def _load_advice(error: Exception) -> str:
+    if "libcuda.so" in str(error) and driver().problem:
+        return driver().problem
+    # The requirements are spelled out because uv, installing from source, misses those that a hook adds.
+    if requirements := " ".join(f'"{each}"' for each in _wheel().requirements):
+        return f"install what it needs: pip install {requirements}"
+    return "install the package again with its dependencies"
+
+
+def _import_torch(module: str, built_with: TorchEntry) -> None:
+    torch = importlib.import_module("torch")
+    release = ".".join(torch.__version__.split(".")[:2])
+    cuda_major = (torch.version.cuda or "none").split(".")[0]
+    if TorchEntry(release, cuda_major) != built_with:
+        raise LoadError(
+            f"{module} was built for torch {built_with.release} with CUDA {built_with.cuda}, "
+            f"but this is torch {torch.__version__} with CUDA {torch.version.cuda}",
+            "install that torch, or rebuild for this one",
+            *_rebuild_advice(with_this_torch=True),
+        )

@@ -1,0 +1,100 @@
+"""Describe a machine, and ask the NVIDIA driver about this one."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Optional
+
+from .targets import Version
+
+# These are values of CUdevice_attribute in cuda.h.
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_MEMORY_OPT_IN = 75, 76, 97
+_CPU_SPELLINGS = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+@dataclass(frozen=True)
+class Platform:
+    """The operating system and the CPU, such as "linux" and "aarch64"."""
+
+    system: str
+    cpu: str
+
+    @classmethod
+    def current(cls) -> "Platform":
+        cpu = platform.machine().lower()
+        return cls(platform.system().lower(), _CPU_SPELLINGS.get(cpu, cpu))
+
+    def __str__(self) -> str:
+        return f"{self.system} on {self.cpu}"
+
+
+class Machine(NamedTuple):
+    """One GPU and the computer around it. The verdict does not judge what is None, since it is unknown."""
+
+    capability: Version
+    shared_memory_per_block: Optional[int] = None
+    driver: Optional[Version] = None
+    """The newest CUDA release that the driver supports."""
+    platform: Optional[Platform] = None
+
+
+class Gpu(NamedTuple):
+    """A visible GPU. `device` is its index as torch counts, after CUDA_VISIBLE_DEVICES has been applied."""
+
+    device: int
+    name: str
+    capability: str
+    shared_memory_per_block: int
+
+
+class Driver(NamedTuple):
+    cuda: Optional[Version]
+    """The newest CUDA release that the driver supports, or None if there is no driver."""
+    gpus: tuple[Gpu, ...] = ()
+    problem: str = ""
+    """Why no GPU is visible."""
+
+    def machine(self, gpu: Gpu) -> Machine:
+        """Describe this computer as one of its GPUs sees it."""
+        capability = Version.parse(gpu.capability)
+        return Machine(capability, gpu.shared_memory_per_block, self.cuda, Platform.current())
+
+
+@cache
+def driver() -> Driver:
+    """Ask the NVIDIA driver for its GPUs. This creates no CUDA context, so it takes no GPU memory."""
+    try:
+        libcuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return Driver(None, problem="no NVIDIA driver is installed (libcuda.so.1 was not found)")
+
+    def call(function: str, *arguments: object) -> None:
+        if status := getattr(libcuda, function)(*arguments):
+            name = ctypes.c_char_p(f"error {status}".encode())
+            libcuda.cuGetErrorName(status, ctypes.byref(name))
+            raise OSError(f"the driver answered {function} with {(name.value or b'an error').decode()}")
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        call(function, ctypes.byref(answer), *arguments)
+        return answer.value
+
+    def describe(index: int) -> Gpu:
+        handle = ask("cuDeviceGet", index)
+        name = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", name, len(name), handle)
+        major, minor, shared_memory = (
+            ask("cuDeviceGetAttribute", attribute, handle)
+            for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_MEMORY_OPT_IN)
+        )
+        return Gpu(index, name.value.decode(errors="replace"), f"{major}.{minor}", shared_memory)
+
+    cuda = None
+    try:
+        cuda = Version.from_cuda_number(ask("cuDriverGetVersion"))
+        call("cuInit", 0)
+        gpus = tuple(describe(index) for index in range(ask("cuDeviceGetCount")))
+    except OSError as error:
+        return Driver(cuda, problem=str(error))
+    return Driver(cuda, gpus, "" if gpus else "the driver sees no GPU")

@@ -1,0 +1,119 @@
+"""The format of `_cudaarch.json`, which records what a wheel holds. docs/loader.md explains each key."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Optional
+
+from .facts import ArchFacts, Needs
+from .machine import Machine, Platform
+from .records import NOT_A_KEY, from_json, to_json
+from .targets import Target, Version
+from .verdict import Code, Verdict, judge
+
+MANIFEST_NAME = "_cudaarch.json"
+MANIFEST_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class CodeEntry(Needs):
+    """The keys that a library and its parts have in common."""
+
+    targets: tuple[Target, ...] = ()
+    omitted: Mapping[Version, str] = field(default_factory=dict)
+    """The reason for each requested GPU that was left out."""
+
+
+@dataclass(frozen=True)
+class PartEntry(CodeEntry):
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class PlannedLibraryEntry(CodeEntry):
+    """What is known of a library before it is compiled. `plan --json` prints this."""
+
+    module: str = ""
+    binding: str = ""
+    parts: tuple[PartEntry, ...] = ()
+
+
+@dataclass(frozen=True)
+class TorchEntry:
+    release: str
+    cuda: str
+    """The major release of the CUDA that this torch uses."""
+
+
+@dataclass(frozen=True)
+class LibraryEntry(PlannedLibraryEntry):
+    file: Optional[str] = None
+    """The path from the manifest's folder, or None if no requested GPU could use the library."""
+    platform: Optional[Platform] = None
+    importable: bool = False
+    preload: tuple[str, ...] = ()
+    """The NVIDIA libraries that it links, as paths from site-packages."""
+    torch: Optional[TorchEntry] = None
+
+
+@dataclass(frozen=True)
+class RequestEntry:
+    text: str
+    source: str
+    items: tuple[str, ...]
+
+
+class Refusal(NamedTuple):
+    """The library or the part that cannot run on a machine, and why."""
+
+    subject: str
+    entry: CodeEntry
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A skipped build has no request, no toolkit and no libraries."""
+
+    format: int
+    plugin_version: Optional[str]
+    project: str
+    skipped: bool
+    request: Optional[RequestEntry]
+    toolkit: Optional[str]
+    requirements: tuple[str, ...]
+    libraries: Mapping[str, LibraryEntry]
+    features: tuple[str, ...]
+    arches: Mapping[Version, ArchFacts] = field(default_factory=dict, metadata=NOT_A_KEY)
+    cuda: Optional[Version] = field(default=None, metadata=NOT_A_KEY)
+    """The release of `toolkit`."""
+
+    @classmethod
+    def parse(cls, content: Mapping[str, Any]) -> "Manifest":
+        manifest = from_json(cls, content)
+        arches = (
+            from_json(ArchFacts, entry, capability=Version.parse(name), known_features=manifest.features)
+            for name, entry in content["arches"].items()
+        )
+        cuda = Version.parse(manifest.toolkit) if manifest.toolkit else None
+        return replace(manifest, arches={facts.capability: facts for facts in arches}, cuda=cuda)
+
+    def dumps(self) -> str:
+        arches = {str(capability): to_json(facts, ArchFacts) for capability, facts in self.arches.items()}
+        return json.dumps({**to_json(self), "arches": arches}, indent=1) + "\n"
+
+    def verdict(self, library: LibraryEntry, entry: CodeEntry, machine: Machine) -> Verdict:
+        """Judge `entry`, which is the library itself or one of its parts."""
+        code = Code(entry.targets, self.cuda, platform=library.platform, needs=entry)
+        return judge(code, machine, self.arches)
+
+    def refusal(self, library: LibraryEntry, machine: Machine) -> Optional[Refusal]:
+        """Return None if the library runs on `machine`, together with every part that is not optional."""
+        required: dict[str, CodeEntry] = {library.module: library}
+        required |= {
+            f"part {part.name} of {library.module}": part for part in library.parts if not part.optional
+        }
+        for subject, entry in required.items():
+            if (verdict := self.verdict(library, entry, machine)).obstacle:
+                return Refusal(subject, entry, verdict)
+        return None

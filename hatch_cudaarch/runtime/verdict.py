@@ -1,0 +1,111 @@
+"""Decide whether compiled code runs on a machine, and which of the GPU's features it can use there.
+
+This is the only copy of that rule. The planner, the loader, `inspect` and `doctor` all call `judge`.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from enum import Enum, auto
+from typing import NamedTuple, Optional
+
+from .facts import ArchFacts, Needs
+from .machine import Machine, Platform
+from .targets import SUFFIXES, Target, Version
+
+
+class Code(NamedTuple):
+    """The images of one fatbin, or of a library whose fatbins are all alike. None means unknown."""
+
+    targets: Collection[Target]
+    toolkit: Optional[Version] = None
+    """The CUDA release that built the code."""
+    ptx_release: Optional[Version] = None
+    """The first CUDA release that reads its version of PTX. This is used if the toolkit is unknown."""
+    platform: Optional[Platform] = None
+    """The system and CPU of the host code around the images."""
+    needs: Needs = Needs()
+
+
+class Obstacle(Enum):
+    UNFIT_GPU = auto()
+    """The GPU lacks something that the code needs, so no rebuild can help."""
+    OTHER_PLATFORM = auto()
+    NO_IMAGE = auto()
+    OLD_DRIVER = auto()
+
+
+class Verdict(NamedTuple):
+    obstacle: Optional[Obstacle]
+    """None if the code runs."""
+    reason: str = ""
+    image: Optional[Target] = None
+    """The image that the driver would pick."""
+    oldest_driver: Optional[Version] = None
+    """The CUDA release that a driver must support to load that image."""
+    features: frozenset[str] = frozenset()
+    """The GPU's features that the image can use. The code is on its fast path if its own are among them."""
+
+
+def judge(code: Code, machine: Machine, arches: Mapping[Version, ArchFacts]) -> Verdict:
+    """Judge `code` on `machine`, by the facts of the registry or of a manifest."""
+    gpu = facts_about(machine.capability, arches)
+    # An unknown GPU must have the required features if an image that was built with them runs on it.
+    features = gpu.features if gpu.capability in arches else dict.fromkeys(code.needs.requires, "")
+    shared_memory = machine.shared_memory_per_block or gpu.shared_memory_per_block
+    if unmet := code.needs.unmet_by(replace(gpu, features=features, shared_memory_per_block=shared_memory)):
+        return Verdict(Obstacle.UNFIT_GPU, f"this GPU {unmet}")
+    if code.platform and machine.platform and code.platform != machine.platform:
+        reason = f"it was built for {code.platform}, and this is {machine.platform}"
+        return Verdict(Obstacle.OTHER_PLATFORM, reason)
+
+    usable = (
+        target
+        for target in code.targets
+        if _executes(gpu, target, facts_about(target.capability, arches), code.toolkit)
+    )
+    image = max(usable, key=_driver_preference, default=None)
+    if image is None:
+        return Verdict(Obstacle.NO_IMAGE, "the wheel holds no code for this GPU")
+
+    oldest = _oldest_driver(image, code)
+    if oldest and machine.driver and machine.driver < oldest:
+        reason = f"{image} needs a driver for CUDA {oldest} (this one is for {machine.driver})"
+        return Verdict(Obstacle.OLD_DRIVER, f"{reason}: update it, or rebuild", image, oldest)
+    built_for = facts_about(image.capability, arches)
+    unlocked = frozenset(feature for feature in gpu.features if built_for.supports(feature, image.suffix))
+    return Verdict(None, "", image, oldest, unlocked)
+
+
+def facts_about(capability: Version, arches: Mapping[Version, ArchFacts]) -> ArchFacts:
+    """Look a capability up. An unknown one follows NVIDIA's general rules and has no features."""
+    return arches.get(capability) or ArchFacts(capability, family=f"{capability.major}.x")
+
+
+def _executes(gpu: ArchFacts, target: Target, built_for: ArchFacts, toolkit: Optional[Version]) -> bool:
+    if target.capability == gpu.capability:
+        return True
+    if target.suffix == "a":
+        return False
+    is_later = gpu.capability > target.capability
+    if target.suffix == "f":
+        return is_later and built_for.family == gpu.family and not built_for.jetson
+    if target.is_ptx:
+        return is_later
+    if gpu.capability == built_for.renamed_to or target.capability == gpu.renamed_to:
+        return True
+    shares_from = gpu.shares_code_from_cuda
+    takes_other_cubins = not gpu.jetson or bool(shares_from and toolkit and toolkit >= shares_from)
+    has_same_major = gpu.capability.major == target.capability.major
+    return is_later and has_same_major and takes_other_cubins and not built_for.jetson
+
+
+def _driver_preference(target: Target) -> tuple[bool, Version, int]:
+    """The driver prefers a cubin to PTX, then the nearest capability, then the strongest suffix."""
+    return not target.is_ptx, target.capability, SUFFIXES.index(target.suffix)
+
+
+def _oldest_driver(image: Target, code: Code) -> Optional[Version]:
+    """A cubin loads on any driver of its toolkit's major release, but PTX needs that very release."""
+    if image.is_ptx:
+        return code.toolkit or code.ptx_release
+    return code.toolkit and Version(code.toolkit.major, 0)

@@ -1,0 +1,61 @@
+"""Ask Hatchling what a project ships, inside a build or outside one."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.wheel import WheelBuilder
+
+from ..errors import CudaArchError
+from ..shipped import PLUGIN_NAME
+from ..tables import read_toml
+from .config import TABLE, Config, read_config
+from .environment import Environment
+from .project import Project
+
+
+def describe_project(builder: Any) -> Project:
+    root, metadata = Path(builder.root), builder.metadata
+    folders = {}
+    # Hatchling refuses to select files if there is no package, but a top-level library needs none.
+    with contextlib.suppress(ValueError):
+        for file in builder.recurse_selected_project_files():
+            package = Path(file.distribution_path).parent.parts
+            if package and file.path.endswith(".py"):
+                folders[".".join(package)] = Path(file.path).parent
+    project = Project(root, metadata.core.raw_name, {}, tuple(metadata.core.dependencies))
+
+    def main_package_first(package: str) -> tuple[bool, bool, int, str]:
+        is_namespace = not (folders[package] / "__init__.py").exists()
+        has_other_name = package.replace(".", "_").lower() != project.identifier
+        return is_namespace, has_other_name, package.count("."), package
+
+    return project._replace(
+        packages={name: folders[name] for name in sorted(folders, key=main_package_first)}
+    )
+
+
+def load_config(place: Path, environment: Environment) -> Config:
+    """Read the settings that a wheel build would have. `place` is the project's folder or its file."""
+    file = (place if place.name == "pyproject.toml" else place / "pyproject.toml").absolute()
+    try:
+        builder = WheelBuilder(str(file.parent), config=read_toml(file))
+        table = builder.config.hook_config.get(PLUGIN_NAME)
+        project = describe_project(builder)
+    except (ValueError, TypeError, OSError) as error:
+        raise CudaArchError(f"Hatchling cannot read the project in {file.parent}: {error}") from None
+    if table is None:
+        raise CudaArchError(f"{file} does not use the hook", f"add the table [{TABLE}]")
+    return read_config(table, project, environment)
+
+
+def frontend_objection(project: Project) -> CudaArchError | None:
+    """Tell why pip and Hatchling would refuse a pyproject.toml that `load_config` has read."""
+    file = project.root / "pyproject.toml"
+    if not file.read_bytes().startswith(codecs.BOM_UTF8):
+        return None
+    headline = f"{file} starts with a byte-order mark, which pip and Hatchling refuse"
+    return CudaArchError(headline, "save it as plain UTF-8 before you build")

@@ -1,0 +1,1 @@
+"""The tools on this machine: CUDA toolkits, host compilers, torch and NVIDIA's wheels."""

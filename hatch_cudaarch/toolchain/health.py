@@ -1,0 +1,76 @@
+"""Check, before anything is compiled, that a toolkit is whole and that it accepts the host compiler."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import replace
+
+from ..errors import CudaArchError
+from .host import HostCompiler
+from .toolkit import HOST_CHECK_HEADER, PROGRAMS, RUNTIME_VERSION_HEADER, Toolkit, runtime_version_in
+
+STATIC_RUNTIME = "libcudart_static.a"
+_HEADERS = ("cuda_runtime.h", RUNTIME_VERSION_HEADER, HOST_CHECK_HEADER, "nv/target")
+
+
+def check_parts(toolkit: Toolkit) -> None:
+    """Raise unless all of the toolkit's parts are there, and are of one release."""
+    if toolkit.version < (oldest := toolkit.facts.oldest_supported):
+        raise CudaArchError(f"{toolkit} is too old", f"install CUDA {oldest} or later, or unset CUDA_HOME")
+    missing = [name for name in PROGRAMS if name not in toolkit.programs]
+    missing += [name for name in _HEADERS if not toolkit.header(name)]
+    in_toolkit = any((folder / STATIC_RUNTIME).is_file() for folder in toolkit.library_dirs)
+    if not in_toolkit and not toolkit.host.finds_library(STATIC_RUNTIME):
+        missing.append(STATIC_RUNTIME)
+    if missing:
+        raise CudaArchError(f"{toolkit} lacks {', '.join(missing)}", _repair_advice(toolkit))
+    releases = _releases_of_parts(toolkit)
+    if strays := [f"{part} is {found}" for part, found in releases.items() if found != str(toolkit.version)]:
+        headline = f"the parts of {toolkit} do not match: {', '.join(strays)}"
+        raise CudaArchError(headline, _repair_advice(toolkit))
+
+
+def with_supported_host(toolkit: Toolkit) -> Toolkit:
+    """Switch to an older host compiler if the default one is too new, or raise if there is none."""
+    if not (objection := _objection_to(toolkit.host, toolkit)):
+        return toolkit
+    for host in toolkit.host.older_alternatives():
+        if not _objection_to(host, toolkit):
+            return replace(toolkit, host=host)
+    raise objection
+
+
+def newest_compilers_in(messages: str) -> dict[str, int]:
+    """Read the newest gcc and clang from the #error messages of crt/host_config.h."""
+    limits = re.findall(r"unsupported (GNU|clang) version!.*?(later|less) than ([0-9]+)", messages)
+    return {name.replace("GNU", "gcc"): int(number) - (word == "less") for name, word, number in limits}
+
+
+def _objection_to(host: HostCompiler, toolkit: Toolkit) -> CudaArchError | None:
+    """The toolkit's own header judges the compiler, so this works for releases that the registry lacks."""
+    header = str(toolkit.header(HOST_CHECK_HEADER))
+    answer = host.ask("-E", "-x", "c++", "-D__CUDACC__", "-o", os.devnull, header)
+    newest = newest_compilers_in(answer.text).get(host.family)
+    return host.too_new_error(toolkit.version, newest) if newest else None
+
+
+def _releases_of_parts(toolkit: Toolkit) -> dict[str, str]:
+    def release_in(text: str) -> str:
+        return match[1] if (match := re.search(r"release ([0-9]+\.[0-9]+)", text)) else "not working"
+
+    releases = {"ptxas": release_in(toolkit.ask("ptxas", "--version").text)}
+    if toolkit.code_targets:
+        releases["nvvm (cicc)"] = release_in(toolkit.empty_ptx)
+    if header := toolkit.header(RUNTIME_VERSION_HEADER):
+        releases["the runtime (cudart)"] = str(runtime_version_in(header.parent))
+    return releases
+
+
+def _repair_advice(toolkit: Toolkit) -> str:
+    if toolkit.is_from_pip and toolkit.wheels.compiler_extras:
+        return f"run: {toolkit.wheels.install_command(toolkit.wheels.compiler_extras)}"
+    if (toolkit.root / "conda-meta").is_dir():
+        return f"run: conda install -c conda-forge cuda-nvcc cuda-version={toolkit.version}"
+    package = f"cuda-toolkit-{toolkit.version.major}-{toolkit.version.minor}"
+    return f"run `apt install --reinstall {package}`, or unset CUDA_HOME to have pip bring a toolkit"

@@ -1,0 +1,112 @@
+"""NVIDIA's wheels: what to ask pip for, and where it installs them. The registry has the names."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from ..arches.releases import CudaFacts
+from ..runtime.targets import Version
+
+# Each extra of this package pins the wheel of one component, so that together they make a matched set.
+METAPACKAGE = "cuda-toolkit"
+RUNTIME = "cudart"
+
+
+@dataclass(frozen=True)
+class NvidiaWheels:
+    """The wheels of one CUDA release."""
+
+    cuda: Version
+    facts: CudaFacts
+
+    @property
+    def compiler_extras(self) -> tuple[str, ...]:
+        """The extras that make a working nvcc. There are none if pip has no nvcc for this release."""
+        return self.facts.major(self.cuda).pip_compiler
+
+    def requirement(self, extras: Iterable[str]) -> str:
+        return _metapackage(self.cuda, extras)
+
+    def install_command(self, extras: Iterable[str], any_minor: bool = False) -> str:
+        return f'pip install "{_metapackage(self.cuda.major if any_minor else self.cuda, extras)}"'
+
+    def runtime_requirement(self, component: str) -> str:
+        """Return what a built wheel must require in order to load a component.
+
+        This names the component's own wheel if possible. The metapackage would pin one version of it,
+        and torch may pin another.
+        """
+        known = self.facts.major(self.cuda).pip_requirements
+        return known.get(component) or _metapackage(self.cuda.major, [component])
+
+    def build_requirements(self, extras: Sequence[str]) -> list[str]:
+        """Return what the frontend must add to an isolated build to get these extras.
+
+        pip ignores the extras of a package that is installed already, as the metapackage is with torch.
+        In that case the wheels behind the extras are named one by one. Those that are installed are left
+        out, because torch brings some in other versions than the metapackage pins.
+        """
+        installed = _distribution(METAPACKAGE)
+        if not installed or not self._can_use(installed.version, extras):
+            return [self.requirement(extras)]
+        wanted = (
+            f"{each.name}{each.specifier}"
+            for each in map(Requirement, installed.requires or [])
+            if each.marker and any(each.marker.evaluate({"extra": extra}) for extra in extras)
+            if not _distribution(each.name)
+        )
+        return list(dict.fromkeys(wanted))
+
+    def _can_use(self, metapackage_version: str, extras: Sequence[str]) -> bool:
+        """The compiler must be of exactly this release, but libraries may be of any in its major."""
+        release = Version(*map(int, metapackage_version.split(".")[:2]))
+        needs_compiler = bool(self.compiler_extras) and set(self.compiler_extras) <= set(extras)
+        return release == self.cuda if needs_compiler else release.major == self.cuda.major
+
+    def folder_of(self, component: str) -> str:
+        """Return the folder that a component installs into, relative to site-packages."""
+        own_folder = self.facts.components[component].folder or component
+        return self.facts.major(self.cuda).folder_for(self.cuda.major, own_folder)
+
+    def installed_folders(self, kind: str) -> list[Path]:
+        """Return the "include" or "lib" folders that this major release has in the running Python."""
+        relative = dict.fromkeys(map(self.folder_of, self.facts.components))
+        return [path for site in _sites() for folder in relative if (path := site / folder / kind).is_dir()]
+
+    def component_with_header(self, header: str) -> str | None:
+        """Guess the component of a header that is named after a library, as curand_kernel.h is."""
+        components = self.facts.components.items()
+        return next((name for name, each in components if header.startswith(each.libraries)), None)
+
+
+def installed_compilers(facts: CudaFacts) -> list[Path]:
+    """Return each nvcc that pip has installed for the running Python, newest first."""
+    folders = dict.fromkeys(
+        major.folder_for("*", "*") for major in facts.majors.values() if major.pip_compiler
+    )
+    return [
+        nvcc
+        for site in _sites()
+        for nvcc in sorted(
+            (path for folder in folders for path in site.glob(f"{folder}/bin/nvcc")), reverse=True
+        )
+    ]
+
+
+def _metapackage(release: Version | int, extras: Iterable[str]) -> str:
+    return f"{METAPACKAGE}[{','.join(dict.fromkeys(extras))}]=={release}.*"
+
+
+def _distribution(name: str) -> importlib.metadata.Distribution | None:
+    return next(iter(importlib.metadata.distributions(name=name)), None)
+
+
+def _sites() -> list[Path]:
+    # pip gives an isolated build two site folders: one for build-system.requires, and one for our requests.
+    return list(dict.fromkeys(Path(entry).resolve() for entry in sys.path))

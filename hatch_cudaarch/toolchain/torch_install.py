@@ -1,0 +1,86 @@
+"""The torch in the build environment. Its files are read as text, because importing it takes seconds."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import re
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ..errors import CudaArchError
+from ..runtime.targets import Version
+from ..settings.environment import Environment
+from .process import ask
+
+_PYBIND_FLAGS = "_get_pybind11_abi_build_flags"
+
+
+@dataclass(frozen=True)
+class Torch:
+    root: Path
+    version: str
+    cuda: Version | None
+    """The CUDA release that it was built with, or None for a CPU-only torch."""
+    environment: Environment
+
+    @property
+    def release(self) -> str:
+        return ".".join(self.version.split(".")[:2])
+
+    @property
+    def include_dirs(self) -> dict[str, Path]:
+        return {"torch": self.root / "include", "torch-api": self.root / "include/torch/csrc/api/include"}
+
+    def library(self, name: str) -> Path:
+        return self.root / f"lib/lib{name}.so"
+
+    @property
+    def cxx_standard(self) -> int:
+        return int(self._setting(r"-std=c\+\+([0-9]+)", "utils/cpp_extension.py"))
+
+    @property
+    def nvcc_flags(self) -> list[str]:
+        flags = self._setting(r"(?ms)^COMMON_NVCC_FLAGS = (\[.*?\])", "utils/cpp_extension.py")
+        return list(ast.literal_eval(flags))
+
+    @cached_property
+    def abi_flags(self) -> list[str]:
+        """The flags that match torch's C++ ABI. Recent releases use the compiler's default and need none."""
+        flags = re.findall(
+            r"-D_GLIBCXX_USE_CXX11_ABI=[01]", self._text("share/cmake/Torch/TorchConfig.cmake")
+        )
+        if "-DPYBIND11_" in self._text("utils/cpp_extension.py"):
+            script = f"from torch.utils.cpp_extension import {_PYBIND_FLAGS} as flags; print(*flags())"
+            answer = ask([sys.executable, "-c", script], self.environment)
+            if not answer.ok:
+                raise CudaArchError(f"torch {self.version} cannot be imported", answer.text)
+            flags += re.findall(r"-DPYBIND11\S+", answer.text.replace("\\", ""))
+        return flags
+
+    def _text(self, file: str) -> str:
+        return (self.root / file).read_text(encoding="utf-8")
+
+    def _setting(self, pattern: str, file: str) -> str:
+        if match := re.search(pattern, self._text(file)):
+            return match[1]
+        raise CudaArchError(
+            f"cannot read the settings of torch {self.version} from {file}", "update hatch-cudaarch"
+        )
+
+
+def package_folder(name: str) -> Path | None:
+    """Find an installed package without importing it."""
+    spec = importlib.util.find_spec(name)
+    return Path(spec.origin).parent.resolve() if spec and spec.origin else None
+
+
+def find_torch(environment: Environment) -> Torch | None:
+    if not (root := package_folder("torch")):
+        return None
+    text = (root / "version.py").read_text(encoding="utf-8")
+    values = dict(re.findall(r"""(?m)^(\w+)(?::.*?)? = ['"](.*)['"]""", text))
+    cuda = Version.parse(values["cuda"]) if "cuda" in values else None
+    return Torch(root, values["__version__"], cuda, environment)

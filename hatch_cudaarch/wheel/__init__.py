@@ -1,0 +1,1 @@
+"""Gather the files that the hook adds to a wheel, with its tag and its requirements."""

@@ -1,0 +1,67 @@
+"""Fill in the manifest, which `runtime/manifest.py` declares. It gets no paths or times of the build."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .. import shipped
+from ..binaries.headers import HEADER_BYTES, platform_of
+from ..compiling.commands.library_build import LibraryBuild
+from ..planning.plan import LibraryPlan, PartPlan
+from ..planning.selection import Selection
+from ..runtime.manifest import MANIFEST_FORMAT, LibraryEntry, Manifest, PartEntry, RequestEntry, TorchEntry
+from ..settings.config import Config
+
+
+def planned_entry(plan: LibraryPlan) -> LibraryEntry:
+    """Describe a library that has not been built."""
+    parts = tuple(PartEntry(**_code_keys(part), name=part.part.name) for part in plan.parts)
+    return LibraryEntry(
+        **_code_keys(plan.main), module=plan.library.module, binding=plan.library.binding, parts=parts
+    )
+
+
+def built_entry(build: LibraryBuild, file: Path, manifest_folder: Path) -> LibraryEntry:
+    with file.open("rb") as stream:
+        platform = platform_of(stream.read(HEADER_BYTES))
+    torch = build.binding.torch
+    return replace(
+        planned_entry(build.plan),
+        file=posixpath.relpath(file, manifest_folder),
+        platform=platform,
+        importable=build.binding.is_importable(file),
+        preload=tuple(build.nvidia_libraries.values()),
+        torch=TorchEntry(torch.release, str(torch.cuda.major)) if torch and torch.cuda else None,
+    )
+
+
+def make_manifest(
+    config: Config,
+    selection: Selection | None,
+    requirements: Sequence[str],
+    libraries: Mapping[str, LibraryEntry],
+) -> Manifest:
+    """`selection` is None for a skipped build."""
+    request = selection.plan.request if selection else None
+    return Manifest(
+        format=MANIFEST_FORMAT,
+        plugin_version=shipped.VERSION,
+        project=config.project.name,
+        skipped=selection is None,
+        request=RequestEntry(request.text, request.source, tuple(map(str, request.items)))
+        if request
+        else None,
+        toolkit=selection.toolkit.full_version if selection and selection.toolkit else None,
+        requirements=tuple(requirements),
+        libraries=libraries,
+        features=tuple(config.registry.features),
+        arches=config.registry.arches,
+    )
+
+
+def _code_keys(plan: PartPlan) -> dict[str, Any]:
+    return {**vars(plan.part.needs), "targets": plan.targets, "omitted": plan.omitted}

@@ -1,0 +1,139 @@
+"""The public operations. Each checks its arguments, then runs directly or as a torch operator."""
+
+from __future__ import annotations
+
+from numbers import Real
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .. import _checks, reference
+from .._layout import Layout
+from .._tensor import QuantizedTensor, check_format
+from .._torch_private import in_forward_mode, is_intercepted
+from . import launch, operators, tensor_cores
+
+
+def _can_skip_dispatcher(tensor: Tensor, wants_gradient: bool) -> bool:
+    """torch's dispatcher costs more than a small kernel, so it is used only if something needs it."""
+    # torch would silently take the tangent of a custom operator to be zero.
+    if in_forward_mode():
+        raise RuntimeError("NVFP4 has no forward-mode gradients: call it outside jvp and dual_level")
+    return (
+        not is_compiling()
+        and (type(tensor) is Tensor or type(tensor) is torch.nn.Parameter)
+        and (tensor.is_cuda or tensor.is_cpu)
+        and not (wants_gradient and torch.is_grad_enabled())
+        and not is_intercepted()
+    )
+
+
+def _given_scale(scale: Tensor | float, x: Tensor) -> Tensor | float:
+    """Return a checked number if the value is on the host, or else a float32 scalar on the device of `x`."""
+    if not isinstance(scale, Tensor):
+        if isinstance(scale, bool) or not isinstance(scale, (float, int, Real)):
+            raise TypeError(f"global_scale must be a number or a tensor, not {scale!r}")
+        _checks.check_scale_value(scale)
+        return float(scale)
+    if scale.ndim:
+        if scale.numel() != 1:
+            raise ValueError(f"global_scale must be one number, not a tensor of shape {tuple(scale.shape)}")
+        scale = scale.reshape(())
+    if scale.is_cpu and _can_skip_dispatcher(scale, scale.requires_grad):
+        return _given_scale(scale.item(), x)
+    if scale.dtype != torch.float32 or scale.device != x.device:
+        return scale.to(x.device, torch.float32)
+    return scale
+
+
+def _computed_scale(x: Tensor) -> Tensor:
+    if not _can_skip_dispatcher(x, x.requires_grad):
+        scale: Tensor = operators.global_scale(x)
+        return scale
+    return launch.global_scale(x) if x.is_cuda else reference.global_scale(x)
+
+
+def global_scale(x: Tensor) -> Tensor:
+    """Return the float32 scale that `quantize` chooses for `x`: its largest finite magnitude / 2688."""
+    _checks.check_values(x)
+    return _computed_scale(x)
+
+
+def quantize(
+    x: Tensor, global_scale: Tensor | float | None = None, hi_first: bool = False, layout: Layout = "swizzled"
+) -> QuantizedTensor:
+    """Convert `x` to NVFP4. Its shape is `[..., K]`, and K must be a multiple of 16.
+
+    A `global_scale` that is a float32 scalar on the GPU of `x` is shared with the result, not copied.
+
+    >>> q = quantize(torch.tensor([6.0, -3.0, 0.4, 5.1] * 4), global_scale=1.0)
+    >>> dequantize(q)[:4].tolist()
+    [6.0, -3.0, 0.5, 6.0]
+    """
+    _checks.check_values(x)
+    _checks.check_blocks(x)
+    check_format(hi_first, layout)
+    scale = None if global_scale is None else _given_scale(global_scale, x)
+    direct = _can_skip_dispatcher(x, x.requires_grad)
+    if direct and x.is_cuda:
+        return launch.quantize(x, scale, hi_first, layout)
+    x = x.contiguous()
+    if not isinstance(scale, Tensor):
+        scale = _computed_scale(x) if scale is None else x.new_full((), scale, dtype=torch.float32)
+    if direct:
+        return reference.quantize(x, scale, hi_first, layout)
+    swizzled = layout == "swizzled"
+    data, scales = operators.quantize(x.detach(), scale.detach(), hi_first, swizzled)
+    if x.requires_grad and torch.is_grad_enabled() and not scale.requires_grad:
+        scale = operators.link_to_input(scale, x)
+    return operators.unflatten(data, scales, scale, hi_first, swizzled)
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Return the values of `q`, rounded to `dtype` and clamped to its finite range."""
+    _checks.check_quantized("q", q)
+    _checks.check_dtype("dtype", dtype)
+    if not _can_skip_dispatcher(q.data, q.requires_grad):
+        out: Tensor = operators.dequantize(*operators.flatten(q), dtype)
+        return out
+    return launch.dequantize(q, dtype) if q.data.is_cuda else reference.dequantize(q, dtype)
+
+
+def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `x @ dequantize(q).T + bias` in the type of `x`, with float32 sums. `x` is not quantized."""
+    _checks.check_values(x)
+    _checks.check_quantized("q", q)
+    _checks.check_product(x, q, bias)
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind):
+        x = x.to(torch.get_autocast_dtype(kind))
+        bias = None if bias is None else bias.to(x.dtype)
+    _checks.check_bias_dtype(bias, x.dtype)
+    if not _can_skip_dispatcher(
+        x, x.requires_grad or q.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        out: Tensor = operators.linear(x, bias, *operators.flatten(q))
+        return out
+    return launch.linear(x, q, bias) if x.is_cuda else reference.linear(x, q, bias)
+
+
+def scaled_mm(
+    qa: QuantizedTensor, qb: QuantizedTensor, bias: Tensor | None = None, dtype: torch.dtype = torch.bfloat16
+) -> Tensor:
+    """Compute `dequantize(qa) @ dequantize(qb).T + bias` on FP4 tensor cores.
+
+    The shapes are `[..., K]` and `[N, K]`.
+    """
+    _checks.check_quantized("qa", qa)
+    _checks.check_quantized("qb", qb)
+    _checks.check_dtype("dtype", dtype)
+    _checks.check_product(qa, qb, bias)
+    _checks.check_bias_dtype(bias, dtype)
+    tensor_cores.check_sizes(qb)
+    if not _can_skip_dispatcher(
+        qa.data, qa.requires_grad or qb.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        out: Tensor = operators.scaled_mm(*operators.flatten(qa), *operators.flatten(qb), bias, dtype)
+        return out
+    return tensor_cores.scaled_mm(qa, qb, bias, dtype)

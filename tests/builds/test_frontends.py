@@ -1,0 +1,223 @@
+"""Build and install with the real pip, uv, build and hatch."""
+
+import os
+import shutil
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import (
+    HOOK,
+    KERNEL,
+    ROOT,
+    SITE,
+    images,
+    library,
+    project,
+    pyproject,
+    python,
+    run,
+    unpack,
+    wheel_in,
+    write,
+)
+
+from hatch_cudaarch.toolchain.discovery import SYSTEM_NVCC
+
+ANSWER = "from demo._cudaarch import load; print(load('_ops').answer())"
+UV = (sys.executable, "-m", "uv")
+
+
+@pytest.fixture(autouse=True)
+def arches(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "12.1")
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """The working tree as a git repository of its own."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in ("hatch_cudaarch", "kernels"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in ("pyproject.toml", "arch_registry.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        run("git", *command, cwd=folder).succeeded()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plugin(checkout, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    python("-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=checkout).succeeded()
+    with zipfile.ZipFile(wheel_in(folder)) as wheel:
+        assert all(name.startswith("hatch_cudaarch") for name in wheel.namelist())
+    return f"hatch-cudaarch @ {wheel_in(folder).as_uri()}"
+
+
+def demo(folder, plugin, source="demo"):
+    files = {f"{source}/__init__.py": "", "csrc/kernel.cu": KERNEL, ".gitignore": "*.so\n"}
+    return write(folder, {"pyproject.toml": pyproject(library(), requires=[plugin]), **files})
+
+
+def environment(folder):
+    python("-m", "venv", "--without-pip", folder).succeeded()
+    return folder / "bin/python"
+
+
+def install(tool, interpreter, *arguments, **variables):
+    if tool == "uv":
+        return run(*UV, "pip", "install", "--python", interpreter, "--no-deps", *arguments, **variables)
+    return python("-m", "pip", "--python", interpreter, "install", "--no-deps", *arguments, **variables)
+
+
+def kernel_images(folder):
+    (file,) = folder.rglob("_kernels.cuda.so")
+    return set(images(file))
+
+
+def test_the_main_job(checkout, tmp_path):
+    command = ["-m", "pip", "wheel", "--no-deps", "./kernels", "-w", tmp_path]
+    python(*command, cwd=checkout, TORCH_CUDA_ARCH_LIST="12.7").refused('unknown compute capability "12.7"')
+    assert not list(tmp_path.iterdir())
+    python(*command, cwd=checkout).succeeded()
+    site = unpack(wheel_in(tmp_path), tmp_path / "site")
+    assert kernel_images(site) == {"sm_121a"}
+    tools = SITE / "nvidia/cu13/bin"
+    listing = run(tools / "cuobjdump", "-sass", site / "cudaarch_nvfp4/_kernels.cuda.so", NVDISASM_PATH=tools)
+    assert "F2FP.SATFINITE.E2M1" in listing.succeeded().out
+
+
+def pip_wheel_with_no_nvcc(source, folder):
+    tools = folder / "bin"
+    tools.mkdir()
+    for program in (*Path("/usr/bin").iterdir(), *Path("/bin").iterdir()):
+        if program.name not in ("nvcc", "ptxas") and not os.path.lexists(tools / program.name):
+            (tools / program.name).symlink_to(program)
+    command = [sys.executable, "-m", "pip", "wheel", "-v", "--no-deps", source, "-w", folder]
+    if SYSTEM_NVCC.exists():
+        if run("unshare", "-rm", "true").status:
+            pytest.skip("the system's toolkit cannot be hidden")
+        hide = 'mount -t tmpfs none "$0" && exec "$@"'
+        command = ["unshare", "-rm", "sh", "-c", hide, SYSTEM_NVCC.parent.parent.resolve(), *command]
+    assert "nvidia/cu13 (from pip)" in run(*command, PATH=tools).succeeded().text
+    return unpack(wheel_in(folder), folder / "site")
+
+
+def test_pip_brings_the_toolkit_where_there_is_none(checkout, tmp_path):
+    assert kernel_images(pip_wheel_with_no_nvcc(checkout / "kernels", tmp_path)) == {"sm_121a"}
+
+
+def test_pip_brings_the_rest_of_a_toolkit_that_a_requirement_pins(plugin, tmp_path):
+    """torch pins such a toolkit, and since 2.15 it also brings some parts in other releases."""
+    source = """
+        #include <cuda/std/version>
+        #include <nvjpeg.h>
+        #include <nvrtc.h>
+        static_assert(CUDART_VERSION == 13000 && CCCL_MINOR_VERSION == 1 && NVJPEG_VER_MINOR == 1);
+    """
+    pins = ["cuda-toolkit[cudart]==13.0.*", "nvidia-cuda-cccl==13.1.*", "nvidia-nvjpeg==13.1.*"]
+    settings = pyproject(library('link = ["nvrtc", "nvjpeg"]'), requires=[plugin, *pins])
+    files = {
+        "pyproject.toml": settings,
+        "csrc/k.cu": source + KERNEL,
+        "csrc/host.cpp": "#include <cuda_runtime.h>\n" + source,
+    }
+    site = pip_wheel_with_no_nvcc(project(tmp_path / "project", files=files), tmp_path)
+    assert images(site / "demo/_ops.cuda.so") == ["sm_121"]
+
+
+@pytest.mark.parametrize(("tool", "from_git"), [("uv", False), ("uv", True), ("pip", True)])
+def test_install_kernels(checkout, tmp_path, tool, from_git):
+    source = f"git+{checkout.as_uri()}#subdirectory=kernels" if from_git else checkout / "kernels"
+    install(tool, environment(tmp_path / "env"), source).succeeded()
+    assert kernel_images(tmp_path / "env") == {"sm_121a"}
+
+
+def test_the_kernels_sdist_builds_on_its_own(checkout, tmp_path):
+    python("-m", "build", "--installer", "uv", checkout / "kernels", "-o", tmp_path).succeeded()
+    assert kernel_images(unpack(wheel_in(tmp_path), tmp_path / "site")) == {"sm_121a"}
+
+
+def test_two_packages_with_the_bundled_kernels_in_one_process(checkout, plugin, tmp_path):
+    for name, requirement in {"alpha": plugin, "beta": f"hatch-cudaarch @ git+{checkout.as_uri()}"}.items():
+        files = {"pyproject.toml": pyproject(f"[{HOOK}]", name, [requirement]), f"src/{name}/__init__.py": ""}
+        install(
+            "uv", sys.executable, "--target", tmp_path / "site", write(tmp_path / name, files)
+        ).succeeded()
+        assert kernel_images(tmp_path / "site" / name) == {"sm_121a"}
+    script = """
+import torch, alpha.nvfp4 as a, beta.nvfp4 as b, alpha.nvfp4._cudaarch as la, beta.nvfp4._cudaarch as lb
+x = torch.tensor([[6.0, -3.0] * 8])
+print([m.dequantize(m.quantize(x), dtype=torch.float32)[0, :2].round().tolist() for m in (a, b)])
+print([loader.load("_kernels")._name.split("/")[-3] for loader in (la, lb)])
+"""
+    result = python("-c", script, cwd=tmp_path / "site", CUDA_VISIBLE_DEVICES="").succeeded()
+    assert result.out == "[[6.0, -3.0], [6.0, -3.0]]\n['alpha', 'beta']\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["build", "--installer", "uv"],
+        ["build", "--no-isolation", "--skip-dependency-check"],
+        ["uv", "build"],
+        ["uv", "build", "--no-build-isolation", "--python", sys.executable],
+        ["hatch", "build"],
+        ["pip", "wheel", "--no-build-isolation", "-w", "dist", "."],
+    ],
+    ids=lambda command: " ".join(command[:3]),
+)
+def test_wheel(plugin, tmp_path, command):
+    """build and uv make the wheel from the sdist."""
+    folder = demo(tmp_path / "project", plugin)
+    python(
+        "-m", *command, cwd=folder, HATCH_DATA_DIR=tmp_path / "hatch", HATCH_CACHE_DIR=tmp_path / "hatch"
+    ).succeeded()
+    site = unpack(wheel_in(folder / "dist"), tmp_path / "site")
+    assert python("-c", ANSWER, cwd=site, CUDA_VISIBLE_DEVICES="").out == "42\n"
+
+
+def test_editable_with_the_bundled_kernels_twice(tmp_path):
+    folder = project(tmp_path / "project", f"[{HOOK}]", {})
+    for _ in range(2):
+        install(
+            "uv", sys.executable, "--no-build-isolation", "--prefix", tmp_path / "prefix", "-e", folder
+        ).succeeded()
+        assert kernel_images(folder) == {"sm_121a"} and (folder / "demo/nvfp4/__init__.py").exists()
+
+
+def test_an_sdist_needs_no_toolkit(tmp_path):
+    variables = {"PATH": "", "CUDA_HOME": "/absent", "TORCH_CUDA_ARCH_LIST": None}
+    python("-m", "hatchling", "build", "-t", "sdist", cwd=project(tmp_path), **variables).succeeded()
+    with tarfile.open(tmp_path / "dist/demo-1.0.tar.gz") as archive:
+        assert "demo-1.0/csrc/kernel.cu" in archive.getnames()
+
+
+@pytest.mark.parametrize(("tool", "source"), [("pip", "demo"), ("uv", "src/demo")])
+def test_editable(plugin, tmp_path, tool, source):
+    folder = demo(tmp_path / "project", plugin, source)
+    interpreter = environment(tmp_path / "env")
+    install(tool, interpreter, "-e", folder).succeeded()
+    assert run(interpreter, "-c", ANSWER, cwd=tmp_path, CUDA_VISIBLE_DEVICES="").out == "42\n"
+
+    # What it left in the tree goes into no later archive, ignored by git or not.
+    write(folder, {"pyproject.toml": pyproject(library(module="demo.sub._new")), ".gitignore": ""})
+    python("-m", "hatchling", "build", cwd=folder).succeeded()
+    with (
+        tarfile.open(folder / "dist/demo-1.0.tar.gz") as sdist,
+        zipfile.ZipFile(wheel_in(folder / "dist")) as wheel,
+    ):
+        assert not [name for name in sdist.getnames() if "cuda" in name]
+        built = sorted(name for name in wheel.namelist() if "cuda" in name)
+        assert built == ["demo/sub/_cudaarch.json", "demo/sub/_cudaarch.py", "demo/sub/_new.cuda.so"]
+
+    install(
+        tool, sys.executable, "--no-build-isolation", "--prefix", tmp_path / "prefix", "-e", folder
+    ).succeeded()
+    assert [path.name for path in folder.rglob("*.so")] == ["_new.cuda.so"]
+    python("-m", "hatchling", "build", "--clean-only", cwd=folder).succeeded()
+    assert not [path for path in folder.rglob("*cuda*") if path.suffix != ".pyc"]

@@ -1,0 +1,261 @@
+import io
+import json
+import os
+import re
+import shutil
+import zipfile
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    KERNEL,
+    ROOT,
+    SITE,
+    cli,
+    default_toolkit,
+    gencode,
+    images,
+    nvcc,
+    other_release,
+    python,
+    run,
+    toolkit_home,
+    write,
+)
+
+import hatch_cudaarch as ca
+from hatch_cudaarch.binaries.fatbin import read_binary, scan_binary
+
+UNITS = {
+    "old": ["sm_80", "sm_86"],
+    "hopper": ["sm_90a"],
+    "new": ["sm_80", "sm_120", "compute_120"],
+    "family": ["sm_100f", "sm_121a", "compute_120f"],
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("binaries")
+    for name, targets in UNITS.items():
+        source = (
+            write(folder, {f"{name}.cu": f"__global__ void {name}_(int* x) {{ *x = 1; }}"}) / f"{name}.cu"
+        )
+        nvcc(source, folder / f"{name}.o", *gencode(*targets))
+    run("g++", "-shared", *(f"{name}.o" for name in UNITS), "-o", "mixed.so", cwd=folder).succeeded()
+    return folder
+
+
+def verdict(path, gpu, *options):
+    result = cli("inspect", path, "--gpu", gpu, "--json", *options)
+    return result.status, json.loads(result.out)["files"][0]["gpus"][gpu]
+
+
+def archive(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as file:
+        for name, content in members.items():
+            file.writestr(name, content)
+    return path
+
+
+def by_cuobjdump(path):
+    listing = run(SITE / "nvidia/cu13/bin/cuobjdump", path).succeeded().out
+    found = re.findall(r"Fatbin (elf|ptx) code:\n=+\narch = sm_(\w+)", listing)
+    return Counter(f"{'sm' if kind == 'elf' else 'compute'}_{digits}" for kind, digits in found)
+
+
+def test_fatbins_are_told_apart(built):
+    """cuobjdump lists sm_80 sm_86 sm_90a here, and does not say that those are two units."""
+    assert images(built / "mixed.so") == [" ".join(targets) for targets in UNITS.values()]
+
+
+@pytest.mark.parametrize(
+    "name", ["mixed.so", "torch/lib/libtorch_cuda_linalg.so", "nvidia/cu13/lib/libcurand.so.10"]
+)
+def test_images_are_those_that_cuobjdump_lists(built, name):
+    path = built / name if name == "mixed.so" else SITE / name
+    ours = Counter(str(target) for fatbin in read_binary(path).fatbins for target in fatbin.targets)
+    assert ours and ours == by_cuobjdump(path)
+
+
+@pytest.mark.parametrize("release", ["12.9", "13.5"])
+def test_other_toolkits_and_compression(tmp_path, release):
+    targets = ["sm_90a", "sm_120f", "compute_90"]
+    source = write(tmp_path, {"k.cu": KERNEL}) / "k.cu"
+    path = nvcc(
+        source, tmp_path / "k.o", *gencode(*targets), "--compress-mode=size", home=toolkit_home(release)
+    )
+    assert images(path) == [" ".join(targets)] and by_cuobjdump(path) == Counter(targets)
+    assert verdict(path, "11.0")[1]["ptx-needs-cuda"] == release
+
+
+@pytest.mark.parametrize(
+    ("gpu", "counts"),
+    [
+        ("8.0", (2, 0, 0)),
+        ("8.6", (1, 1, 0)),
+        ("9.0", (1, 0, 0)),
+        ("10.3", (0, 1, 0)),
+        ("12.0", (1, 0, 1)),
+        ("12.1", (1, 1, 0)),
+    ],
+)
+def test_counts(built, gpu, counts):
+    status, found = verdict(built / "mixed.so", gpu)
+    assert (status, (found["own"], found["compatible"], found["ptx"]), found["total"]) == (0, counts, 4)
+    assert verdict(built / "mixed.so", gpu, "--strict")[0] == 1
+
+
+def test_a_part_for_other_gpus_and_a_library_that_cannot_run(built):
+    partly = cli("inspect", built / "mixed.so", "--gpu", "H100").succeeded().out
+    assert "1 of 4" in partly and "built for other GPUs only" in partly
+    result = cli("inspect", built / "old.o", "--gpu", "12.1")
+    assert result.status == 1 and "cannot run on 12.1: add sm_121 (sm_121a for fp4" in result.out
+    cli("inspect", built / "old.o", "--gpu", "8.0,8.9", "--strict").succeeded()
+
+
+def test_a_plain_target_on_a_gpu_with_fp4(built):
+    assert "plain target: no fp4" in cli("inspect", built / "new.o").out
+    assert "sm_121a" in cli("inspect", built / "new.o", "--gpu", "12.1").succeeded().out
+    assert "plain" not in cli("inspect", built / "family.o", "--gpu", "12.1").succeeded().out
+
+
+def test_the_empty_image_of_nvccs_link_covers_nothing(built, tmp_path):
+    toolkit = default_toolkit()
+    run(
+        toolkit.nvcc, "-shared", built / "hopper.o", f"-L{toolkit.library_dirs[0]}", "-o", tmp_path / "x.so"
+    ).succeeded()
+    assert "sm_75" in images(tmp_path / "x.so")
+    assert (verdict(tmp_path / "x.so", "7.5")[0], verdict(tmp_path / "x.so", "9.0", "--strict")[0]) == (1, 0)
+
+
+def test_native_knows_the_driver_and_gpus_newer_than_the_registry(built, machine):
+    def inspect(name, *gpus, **driver):
+        return python(
+            "-m", "hatch_cudaarch", "inspect", built / name, "--gpu", "native", **machine(*gpus, **driver)
+        )
+
+    assert "not in the registry" in inspect("new.o", "14.0").succeeded().out
+    too_new = inspect("new.o", "14.0", cuda=12080)
+    assert too_new.status == 1 and "needs a driver for CUDA 13.0 (this one is for 12.8)" in too_new.out
+    assert inspect("old.o", "8.6", "9.0").status == 1
+    cli("inspect", built / "new.o", "--gpu", "14.0").refused("14.0")
+
+
+@pytest.mark.parametrize("platform", ["linux on ppc64le", "windows on x86_64", "windows on aarch64"])
+def test_native_knows_the_system_and_the_cpu(built, tmp_path, machine, platform):
+    content = (built / "old.o").read_bytes()
+    dos_header = b"MZ".ljust(0x3C, b"\0") + (0x40).to_bytes(4, "little")
+    (tmp_path / "x").write_bytes(
+        {
+            "linux on ppc64le": content[:18] + b"\x15\0" + content[20:],
+            "windows on x86_64": dos_header + b"PE\0\0\x64\x86" + content,
+            "windows on aarch64": dos_header + b"PE\0\0\x64\xaa" + content,
+        }[platform]
+    )
+    result = python("-m", "hatch_cudaarch", "inspect", tmp_path / "x", "--gpu", "native", **machine("8.0"))
+    assert result.status == 1 and f"it was built for {platform}" in result.out
+
+
+def test_wheels_folders_and_static_libraries(built, tmp_path):
+    members = {
+        "a/old.so": (built / "old.o").read_bytes(),
+        "a/__init__.py": "",
+        "a/x.cubin": "",
+        "\x1b[2J.so": (built / "new.o").read_bytes(),
+    }
+    wheel = archive(tmp_path / "a-1-py3-none-any.whl", members)
+    run("ar", "rc", tmp_path / "lib.a", built / "old.o", built / "new.o").succeeded()
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    text = cli("inspect", wheel).succeeded().out
+    assert "a/old.so: 1 fatbin" in text and "\x1b" not in text
+    files = json.loads(cli("inspect", tmp_path, "--json").out)["files"]
+    assert [file["targets"]["sm_80"] for file in files] == [1, 1, 2]
+
+
+def test_no_cuda_code():
+    assert "no CUDA" in cli("inspect", shutil.which("ls")).succeeded().out
+    assert cli("inspect", shutil.which("ls"), "--gpu", "9.0").status == 1
+
+
+def test_what_a_manifest_says(built, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "demo")
+    shutil.copy(built / "old.o", folder / "_big.cuda.so")
+    result = cli("inspect", tmp_path, "--gpu", "8.6")
+    assert result.status == 1
+    assert "demo._big is not for 8.6" in result.out and "demo._absent was left out for 12.1" in result.out
+
+
+def test_refusals(built, tmp_path):
+    content = (built / "mixed.so").read_bytes()
+    whole = archive(tmp_path / "whole.whl", {"x.so": content}).read_bytes()
+    cases = {
+        "cut.whl": (whole[: len(whole) // 2], "damaged"),
+        "flipped.whl": (whole[:500] + bytes(20) + whole[520:], "damaged"),
+        "empty.whl": (b"", "damaged"),
+        "cut.so": (content[: len(content) // 2], "damaged"),
+        "head.so": (content[:200], "damaged"),
+        "notes.txt": (b"hello", "not a wheel"),
+    }
+    for name, (data, word) in cases.items():
+        (tmp_path / name).write_bytes(data)
+        assert cli("inspect", tmp_path / name).refused(name, word).status == 2
+    for name in ("../x.so", "/x.so", "a\\..\\..\\x.so", "C:/x.so"):
+        cli("inspect", archive(tmp_path / "out.whl", {name: content})).refused("leaves its folder")
+    cli("inspect", archive(tmp_path / "bomb.whl", {"x.so": bytes(257 << 20)})).refused("limit")
+    cli("inspect", archive(tmp_path / "bad.whl", {"_cudaarch.json": "[]"})).refused("damaged manifest")
+    cli("inspect", tmp_path / "absent").refused("absent")
+
+
+@given(st.data())
+def test_damage_gives_an_answer_or_a_message(built, data):
+    content = bytearray((built / "new.o").read_bytes())
+    start = content.index(b"\x50\xed\x55\xba")
+    content[start + data.draw(st.integers(0, 79))] = data.draw(st.integers(0, 255))
+    try:
+        assert len(scan_binary(io.BytesIO(content), "x").fatbins) <= 1
+    except ca.CudaArchError as error:
+        assert "damaged" in str(error)
+
+
+@pytest.mark.parametrize("offset", range(-17, 2, 3))
+def test_a_fatbin_across_two_reads(built, offset):
+    content = (built / "new.o").read_bytes()
+    padding = bytes((1 << 20) + (1 << 13) + offset - content.index(b"\x50\xed\x55\xba"))
+    padded = scan_binary(io.BytesIO(content[:64] + padding + content[64:]), "x")
+    assert padded.fatbins == read_binary(built / "new.o").fatbins
+
+
+@pytest.mark.parametrize(
+    ("release", "names"),
+    [
+        ("ptxas-12.0", ["80", "90", "90a"]),
+        ("12.9", ["90a", "100", "100a", "100f"]),
+        ("13.5", ["80", "90", "90a", "100", "100f", "121a"]),
+    ],
+)
+def test_a_loose_cubin(tmp_path, release, names):
+    ptxas = next(other_release(release).rglob("bin/ptxas"))
+    for name in names:
+        version = "8.0" if len(name.rstrip("af")) == 2 else "8.8"
+        write(tmp_path, {"k.ptx": f".version {version}\n.target sm_{name}\n.entry k() {{ ret; }}"})
+        run(ptxas, "-arch", f"sm_{name}", "k.ptx", "-o", "k.cubin", cwd=tmp_path).succeeded()
+        assert images(tmp_path / "k.cubin") == [f"sm_{name}"]
+    (tmp_path / "k.cubin").write_bytes((tmp_path / "k.cubin").read_bytes()[:500])
+    cli("inspect", tmp_path / "k.cubin").refused("cut short")
+
+
+def test_loose_images_are_one_library(built, tmp_path):
+    for kind, name in [("cubin", "90a"), ("cubin", "100f"), ("ptx", "120")]:
+        output = tmp_path / f"{name}.{kind}"
+        run(
+            default_toolkit().nvcc, f"-{kind}", f"-arch=sm_{name}", built / "new.cu", "-o", output
+        ).succeeded()
+    wheel = archive(tmp_path / "a.whl", {f"a/{path.name}": path.read_bytes() for path in tmp_path.iterdir()})
+    answers = {gpu: verdict(wheel, gpu) for gpu in ("8.9", "9.0", "10.3", "12.1")}
+    assert [status for status, _ in answers.values()] == [1, 0, 0, 0]
+    assert [(gpu["runs"], gpu["total"]) for _, gpu in answers.values()] == [(0, 3), (1, 3), (1, 3), (1, 3)]
+    assert verdict(tmp_path / "120.ptx", "12.1")[1]["ptx-needs-cuda"] == "13.0"

@@ -1,0 +1,137 @@
+"""Settings and plans, through `plan`. Nothing is compiled."""
+
+import json
+
+import pytest
+from support import HOOK, KERNEL, cli, config_of, library, part, project, pyproject, write
+
+FILES = {"csrc/kernel.cu": KERNEL, "extra/hopper.cu": KERNEL, "submodule/.git": "", "a,b/k.cu": KERNEL}
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    def run(settings, arches="8.0;9.0;12.1", *options):
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arches)
+        return cli("plan", project(tmp_path, settings, FILES), *options)
+
+    return run
+
+
+def libraries(result):
+    return json.loads(result.succeeded().out)["libraries"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (f"[{HOOK}]\narchs = []", ["archs", '"arches"']),
+        (f"[{HOOK}]\nbundled = ['nvpf4']", ['"nvfp4"']),
+        (f"[{HOOK}]\nbundled = []", ["nothing to build"]),
+        (f"[{HOOK}]\ncuda = 12.8", ['">=12.8"']),
+        (f"[{HOOK}]\ncuda = '>=12.8.1'", ["patch"]),
+        (f"[{HOOK}]\nregistry = 'absent.toml'", ["absent.toml"]),
+        (f"[{HOOK}]\nlibrary-files = ['csrc/library.toml']", ["not in a package"]),
+        (library("include_dirs = []"), ["include_dirs", '"include-dirs"']),
+        (library(sources='["csrc/kernal.cu"]'), ["kernal", '"csrc/kernel.cu"']),
+        (library(sources='["csrc/*.cu", "submodule/*.cu"]'), ["submodule/*.cu", "git submodule"]),
+        (library(sources="[]"), ["sources"]),
+        (library(sources='["a,b/*.cu"]'), ["commas"]),
+        (library('include-dirs = ["submodule"]'), ["empty", "git submodule"]),
+        (library('include-dirs = ["${NO_SUCH_FOLDER}/include"]'), ["NO_SUCH_FOLDER is not set"]),
+        (library('nvcc-flags = ["-arch=sm_90"]'), ["-arch=sm_90", "arches"]),
+        (library('nvcc-flags = ["-gencode", "arch=compute_90,code=sm_90"]'), ["-gencode"]),
+        (library('nvcc-flags = "-O3 --generate-code=arch=compute_90,code=sm_90"'), ["--generate-code"]),
+        (library('nvcc-flags = ["-rdc=true"]'), ["separate"]),
+        (library('binding = "pytorch"'), ['"torch"']),
+        (library('requires = ["pf4"]'), ['"fp4"']),
+        (library('optional = "true"'), ["without quotes"]),
+        (library('only = ["9.0a"]'), ["requires"]),
+        (library('only = ["12.7"]'), ["12.7"]),
+        (library("abi3 = true"), ["abi3"]),
+        (library('link = ["-lcuda"]'), ["bare name"]),
+        (library("defines = { A = false }"), ["#ifdef"]),
+        (library('defines = { A = "1\\n#error" }'), ["one line"]),
+        (library(module="dmeo._ops"), ['"demo"']),
+        (library(module="demo.my-ops"), ["like a module"]),
+        (library(module="demo"), ["name of a package"]),
+        (library() + library(module="_ops"), ["share a name"]),
+        (library() + f'[{HOOK}.libraries."demo._ops".parts]\nsources = []', ["double brackets"]),
+        (library() + part('sources = ["extra/*"]\nbinding = "c"'), ["part 1", "binding"]),
+        (library('requires = ["fp8"]'), ["8.0", "fp8", "optional"]),
+        (library("only = [9.0, 12.1]"), ["8.0", "9.0, 12.1"]),
+        (library("shared-memory = 106496"), ["12.1", "101,376"]),
+        (library() + part('sources = ["extra/*"]\nrequires = ["wgmma"]'), ["2 problems", "part 1"]),
+        (library() + part('sources = ["csrc/*"]'), ["only files of its parts"]),
+        ("[tool.other]", [HOOK]),
+    ],
+)
+def test_refused(plan, settings, words):
+    assert plan(settings).refused(*words).status == 2
+
+
+def test_a_skipped_build_still_checks_the_settings(plan, monkeypatch):
+    monkeypatch.setenv("HATCH_CUDAARCH_SKIP", "1")
+    assert "nothing would be compiled" in plan(library('binding = "torch"'), "12.7").succeeded().out
+    plan(library('binding = "pytorch"')).refused('"torch"')
+    plan(library("abi3 = true")).refused("abi3")
+
+
+def test_an_empty_table_means_the_bundled_kernels(plan):
+    (entry,) = libraries(plan(f"[{HOOK}]", "9.0;12.1", "--json"))
+    assert (entry["module"], entry["targets"]) == ("demo.nvfp4._kernels", ["sm_90", "sm_121a"])
+
+
+def test_optional_library_and_parts(plan):
+    settings = library('requires = ["fp8"]\nprefers = ["fp4"]\noptional = true')
+    settings += part('sources = ["extra/*"]\nrequires = ["wgmma"]\noptional = true')
+    (entry,) = libraries(plan(settings, "8.0;9.0;12.1", "--json"))
+    assert (entry["targets"], entry["omitted"]) == (["sm_90", "sm_121a"], {"8.0": "lacks fp8"})
+    assert (entry["parts"][0]["targets"], entry["parts"][0]["omitted"]) == (
+        ["sm_90a"],
+        {"12.1": "lacks wgmma"},
+    )
+    assert "left out for 8.0: that GPU lacks fp8" in plan(settings).out
+
+
+@pytest.mark.parametrize("arches", ['["9.0", "12.1"]', '"9.0 12.1"', "[9.0, 12.1]", '[9, "sm_121"]'])
+def test_settings_as_people_save_them(tmp_path, arches):
+    text = pyproject(f"[{HOOK}]\narches = {arches}\n[{HOOK}.libraries.demo._ops]\nsources = 'csrc\\*.cu'")
+    (project(tmp_path) / "pyproject.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    result = cli("plan", tmp_path, "--json")
+    assert "byte-order mark" in result.err
+    (entry,) = libraries(result)
+    assert (entry["module"], entry["targets"]) == ("demo._ops", ["sm_90", "sm_121"])
+
+
+def test_flags_and_defines_keep_their_text(tmp_path):
+    settings = """
+        nvcc-flags = ["-Xptxas -v", "-O3 --use_fast_math", "-DGREETING=a b", "-Imy headers", "-rdc=false"]
+        defines = ["A", "-DB=x=y"]
+    """
+    (entry,) = config_of(project(tmp_path, library(settings))).libraries
+    assert entry.nvcc_flags == (
+        "-Xptxas",
+        "-v",
+        "-O3",
+        "--use_fast_math",
+        "-DGREETING=a b",
+        "-Imy headers",
+        "-rdc=false",
+    )
+    assert entry.main.defines == {"A": "1", "B": "x=y"}
+
+
+def test_a_wildcard_leaves_a_parts_file_to_the_part(tmp_path):
+    settings = library() + part('sources = ["csrc/hopper.cu"]')
+    folder = project(tmp_path, settings, {"csrc/all.cu": "", "csrc/hopper.cu": "", "csrc/notes.h": ""})
+    (entry,) = config_of(folder).libraries
+    assert (entry.main.sources, entry.parts[0].sources) == (("csrc/all.cu",), ("csrc/hopper.cu",))
+
+
+def test_the_projects_own_package_gets_the_bundled_kernels(tmp_path):
+    settings = f'[{HOOK}]\n[tool.hatch.build.targets.wheel]\npackages = ["src/aaa", "src/demo"]'
+    write(
+        tmp_path,
+        {"pyproject.toml": pyproject(settings), "src/aaa/__init__.py": "", "src/demo/__init__.py": ""},
+    )
+    assert list(config_of(tmp_path).bundled_packages) == ["demo.nvfp4"]

@@ -1,0 +1,113 @@
+"""The rule for which code runs on which machine, and the manifest that carries its facts."""
+
+import json
+import re
+
+import pytest
+from support import ROOT, cli, evaluate, stored_package
+
+import hatch_cudaarch as ca
+from hatch_cudaarch.runtime.facts import Needs
+from hatch_cudaarch.runtime.machine import Machine, Platform
+from hatch_cudaarch.runtime.manifest import Manifest
+from hatch_cudaarch.runtime.verdict import Code, Obstacle
+
+REGISTRY = ca.load_registry()
+STORED = ROOT / "tests/data/format-1/_cudaarch.json"
+X86, ARM = Platform("linux", "x86_64"), Platform("linux", "aarch64")
+version = ca.Version.parse
+
+
+def code(targets, toolkit=None, **rest):
+    return Code(list(map(ca.Target.parse, targets.split())), toolkit and version(toolkit), **rest)
+
+
+def gpu(capability, driver=None, **rest):
+    return Machine(version(capability), driver=driver and version(driver), **rest)
+
+
+@pytest.mark.parametrize(
+    ("target", "devices"),
+    [
+        ("sm_90a", "9.0"),
+        ("compute_90a", "9.0"),
+        ("sm_100f", "10.0 10.3 10.7"),
+        ("sm_101f", "10.1"),
+        ("sm_103f", "10.3 10.7"),
+        ("sm_110f", "11.0"),
+        ("compute_120f", "12.0 12.1"),
+        ("sm_121f", "12.1"),
+        ("compute_107", "10.7 11.0 12.0 12.1"),
+    ],
+)
+def test_suffixed_targets_and_ptx(target, devices):
+    verdicts = {each: REGISTRY.judge(code(target), arch.machine) for each, arch in REGISTRY.arches.items()}
+    assert [str(each) for each, verdict in verdicts.items() if not verdict.obstacle] == devices.split()
+
+
+@pytest.mark.parametrize(
+    ("built", "machine", "obstacle"),
+    [
+        (code("sm_90", "13.5"), gpu("9.0", "13.0"), None),
+        (code("sm_90", "13.0"), gpu("9.0", "12.9"), Obstacle.OLD_DRIVER),
+        (code("sm_90"), gpu("9.0", "12.0"), None),
+        (code("compute_90", "13.5"), gpu("9.0", "13.0"), Obstacle.OLD_DRIVER),
+        (code("compute_90", "13.5"), gpu("9.0", "13.5"), None),
+        (code("compute_90", ptx_release=version("12.8")), gpu("9.0", "12.4"), Obstacle.OLD_DRIVER),
+        (code("sm_80", "13.0"), gpu("8.7"), Obstacle.NO_IMAGE),
+        (code("sm_80", "13.2"), gpu("8.7"), None),
+        (code("sm_121", platform=X86), gpu("12.1", platform=ARM), Obstacle.OTHER_PLATFORM),
+        (code("sm_121", platform=ARM), gpu("12.1", platform=ARM), None),
+        (code("sm_121"), gpu("12.1", platform=ARM), None),
+        (code("sm_80", needs=Needs(shared_memory=106496)), gpu("8.6"), Obstacle.UNFIT_GPU),
+        (
+            code("sm_80", needs=Needs(shared_memory=5)),
+            gpu("8.0", shared_memory_per_block=4),
+            Obstacle.UNFIT_GPU,
+        ),
+        (code("compute_80", needs=Needs(only=(version("8.0"),))), gpu("9.0"), Obstacle.UNFIT_GPU),
+        (code("sm_120f", needs=Needs(requires=("fp4",))), gpu("12.7"), None),
+        (code("sm_120a", needs=Needs(requires=("fp4",))), gpu("12.7"), Obstacle.NO_IMAGE),
+    ],
+)
+def test_obstacles(built, machine, obstacle):
+    verdict = REGISTRY.judge(built, machine)
+    assert (verdict.obstacle, bool(verdict.reason)) == (obstacle, bool(obstacle))
+
+
+@pytest.mark.parametrize(
+    ("targets", "image", "has_fp4"),
+    [
+        ("sm_120 compute_121a", "sm_120", False),
+        ("sm_120f sm_121", "sm_121", False),
+        ("sm_120f compute_121", "sm_120f", True),
+        ("sm_121 sm_121a", "sm_121a", True),
+    ],
+)
+def test_the_image_that_the_driver_picks_decides_the_fast_path(targets, image, has_fp4):
+    verdict = REGISTRY.judge(code(targets), gpu("12.1"))
+    assert (str(verdict.image), "fp4" in verdict.features) == (image, has_fp4)
+
+
+def test_a_manifest_of_format_1_still_opens(tmp_path, machine):
+    """The stored file is never regenerated, because every release must read it."""
+    assert "sm_80 sm_121a" in evaluate(stored_package(tmp_path), "load('_ops')", **machine("9.0")).err
+    stored = json.loads(STORED.read_text())
+    written = json.loads(Manifest.parse(stored).dumps())
+    assert written.pop("plugin-version") is None
+    assert [library.pop("platform") for library in written["libraries"].values()] == [None] * 3
+    assert written == stored
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        ('"targets"', '"other"'),
+        ('"13.0.88"', '"new"'),
+        ("106496", '"106496"'),
+        (r'"requires": \[\]', '"requires": ""'),
+    ],
+)
+def test_inspect_names_a_damaged_manifest(tmp_path, pattern, replacement):
+    (tmp_path / STORED.name).write_text(re.sub(pattern, replacement, STORED.read_text()))
+    assert cli("inspect", tmp_path, "--gpu", "8.0").refused("damaged manifest").status == 2
