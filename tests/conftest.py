@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    if "cuda" in item.fixturenames:
+    if "built_kernels" in item.fixturenames:
         item.add_marker("gpu")
 
 

@@ -49,7 +49,7 @@ def measure(
 
 
 if __name__ == "__main__":
-    columns = ("weights", "rows", "ours", "bf16", "torch int4", "dequantize + cuBLAS", "speed-up on bf16")
+    columns = ("weights", "rows", "ours", "bf16", "torch int4", "dequantize + cuBLAS", "speed-up over bf16")
     heading("Microseconds of GPU time", *columns)
     for (n, k), row_counts in CASES:
         weight = torch.randn(n, k, dtype=torch.bfloat16, device="cuda") * 0.02

@@ -62,7 +62,8 @@ class CudaFacts:
 
     @property
     def oldest_with_pip_compiler(self) -> Version:
-        return Version(min(number for number, major in self.majors.items() if major.pip_compiler), 0)
+        with_compiler = (number for number, major in self.majors.items() if major.pip_compiler)
+        return Version(min(with_compiler, default=max(self.majors)), 0)
 
     def release(self, cuda: Version) -> Release:
         return self.releases.get(cuda, Release())

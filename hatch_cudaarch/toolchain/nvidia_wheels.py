@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 
 from ..arches.releases import CudaFacts
+from ..errors import CudaArchError
 from ..runtime.targets import Version
 
 # Each extra of this package pins the wheel of one component, so that together they make a matched set.
@@ -42,8 +43,13 @@ class NvidiaWheels:
         This names the component's own wheel if possible. The metapackage would pin one version of it,
         and torch may pin another.
         """
-        known = self.facts.major(self.cuda).pip_requirements
-        return known.get(component) or _metapackage(self.cuda.major, [component])
+        if not (recorded := self.facts.major(self.cuda).pip_requirements.get(component)):
+            return _metapackage(self.cuda.major, [component])
+        try:
+            return str(Requirement(recorded))
+        except InvalidRequirement as error:
+            where = f"[cuda-major.{self.cuda.major}.pip-requirements] of a registry overlay"
+            raise CudaArchError(f'"{component}" in {where} is not a requirement', str(error)) from None
 
     def build_requirements(self, extras: Sequence[str]) -> list[str]:
         """Return what the frontend must add to an isolated build to get these extras.

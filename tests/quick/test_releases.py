@@ -37,6 +37,9 @@ def test_an_overlay_adds_a_major_release_and_a_component(tmp_path):
     )
     assert ca.load_registry(overlay).cuda.first_to_read(ca.Version(10, 2)) == (14, 0)
 
+    write(tmp_path, {"new.toml": CUDA_14.replace("==2.*", " 2")})
+    cli("plan", tmp_path, "--registry", overlay).refused("cuda-major.14.pip-requirements", "nvidia-cudss 2")
+
 
 def test_an_overlay_of_format_1_may_need_a_release_that_has_no_table(tmp_path):
     settings = f'[{HOOK}]\narches = "13.0"\n' + library('link = ["cublas"]')
