@@ -40,7 +40,7 @@ def timed_build(folder: Path, backend: str, env: dict[str, str], arches: str) ->
 def measure(builder: str, workload: str, arches: str, toolkit: Toolkit) -> str:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        # The others link -lcudart, a name that pip's toolkit lacks.
+        # The other builders link -lcudart, a name that pip's toolkit lacks.
         (work / "libcudart.so").symlink_to(str(find_shared_library("cudart", toolkit.wheels, toolkit)))
         env = os.environ | {
             "LIBRARY_PATH": os.pathsep.join(map(str, [work, *toolkit.library_dirs])),
@@ -61,7 +61,7 @@ def measure(builder: str, workload: str, arches: str, toolkit: Toolkit) -> str:
         backend = create(work / "first", builder, workload, arches)
         times = {"cold": timed_build(work / "first", backend, env, arches)}
         launcher = BUILDERS[builder][1]
-        # The others keep nothing between checkouts, so for them this is the cold build again.
+        # The other builders keep nothing between checkouts, so for them this is the cold build again.
         if launcher or builder == "hatch-cudaarch":
             create(work / "second", builder, workload, arches)
             times["another checkout"] = timed_build(work / "second", backend, env, arches)

@@ -18,7 +18,7 @@ def gpu_microseconds(operation: Callable[[_timing.Input], object], inputs: Seque
 
 
 def cold_copies(tensor: Tensor, nbytes: int | None = None) -> list[Tensor]:
-    """Enough copies to defeat the L2 cache, for an operation that touches `nbytes` of each."""
+    """Return enough copies to overflow the L2 cache, for an operation that touches `nbytes` of each."""
     return [tensor.clone() for _ in range(_timing.copies_to_exceed_cache(nbytes or tensor.nbytes))]
 
 

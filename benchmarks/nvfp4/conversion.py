@@ -30,7 +30,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def torchao_quantize(x: Tensor, g: Tensor) -> Any:
-    wide = x.float() if x.dtype == torch.float16 else x  # it refuses fp16; the compiler fuses the cast
+    # torchao refuses fp16. torch.compile fuses this cast into its kernel.
+    wide = x.float() if x.dtype == torch.float16 else x
     return NVFP4Tensor.to_nvfp4(wide, per_tensor_scale=g, is_swizzled_scales=True)
 
 
@@ -42,7 +43,8 @@ def measure(operation: str, x: Tensor) -> None:
         peer = compiled(torchao_quantize)
         ours = gpu_microseconds(lambda x: nvfp4.quantize(x, g), xs)
         torchao_time = gpu_microseconds(lambda x: peer(x, g), xs)
-        if x.dtype != torch.float32:  # which its kernel does not take
+        # comfy-kitchen's kernel does not take float32.
+        if x.dtype != torch.float32:
             comfy_time = gpu_microseconds(lambda x: comfy.quantize_nvfp4(x, g, pad_16x=len(x) % 16 > 0), xs)
     elif operation == "dequantize":
         qs, peer = [nvfp4.quantize(x) for x in xs], compiled(lambda tensor: tensor.dequantize())

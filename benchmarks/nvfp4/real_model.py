@@ -63,7 +63,7 @@ def measure_matrix(name: str, weight: Tensor) -> None:
 
 
 def measure_model(name: str, model: Any, tokenizer: Any, layers: int, size: int) -> None:
-    """One pair at a time, so that every product has few rows and takes the fused kernel."""
+    """Score one pair at a time, so that every product has few rows and uses the fused kernel."""
     total, tokens = 0.0, 0
     for prompt, answer in PAIRS:
         batch = tokenizer(prompt, text_target=answer, return_tensors="pt").to("cuda")

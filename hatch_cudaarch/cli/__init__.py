@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="hatch-cudaarch",
         description="CUDA architectures: what they can do, what to build for them, and what a wheel covers.",
-        epilog='Exit status: 0; 1 for "no" (not covered, a check failed); 2 for bad input.',
+        epilog='The exit status is 1 if the answer is "no" or a check fails, and 2 for bad input.',
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     overlay = {"action": "append", "metavar": "FILE", "help": "overlay the registry with this file"}
@@ -77,9 +77,12 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", "say which GPUs a wheel, library, object, executable or folder covers")
     inspect.add_argument("path", type=Path)
     inspect.add_argument(
-        "--gpu", action="append", default=[], help="exit 1 unless covered: 12.1, a product, native"
+        "--gpu",
+        action="append",
+        default=[],
+        help="exit with 1 unless this GPU is covered: 12.1, a product name or native",
     )
-    inspect.add_argument("--strict", action="store_true", help="with --gpu, every fatbin must cover it")
+    inspect.add_argument("--strict", action="store_true", help="require that every fatbin covers that GPU")
 
     command("doctor", "check that the GPUs, driver, toolkits, compiler and torch fit together")
     command("check", "compare the registry with the installed toolkit")
@@ -90,13 +93,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     environment = Environment.current([*options.overlays, *options.registry])
     try:
-        report: Report = importlib.import_module(f"{__name__}.{options.command}_command").run(
-            options, environment
-        )
-        print(
-            json.dumps(report.data, indent=2) if options.json else printable("\n".join(report.lines)),
-            flush=True,
-        )
+        command = importlib.import_module(f"{__name__}.{options.command}_command")
+        report: Report = command.run(options, environment)
+        text = json.dumps(report.data, indent=2) if options.json else printable("\n".join(report.lines))
+        print(text, flush=True)
     except CudaArchError as error:
         print(printable(str(error)), file=sys.stderr)
         return BAD_INPUT

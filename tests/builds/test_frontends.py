@@ -204,7 +204,7 @@ def test_editable(plugin, tmp_path, tool, source):
     install(tool, interpreter, "-e", folder).succeeded()
     assert run(interpreter, "-c", ANSWER, cwd=tmp_path, CUDA_VISIBLE_DEVICES="").out == "42\n"
 
-    # What it left in the tree goes into no later archive, ignored by git or not.
+    # No later archive may ship what the editable install left in the tree, even if git does not ignore it.
     write(folder, {"pyproject.toml": pyproject(library(module="demo.sub._new")), ".gitignore": ""})
     python("-m", "hatchling", "build", cwd=folder).succeeded()
     with (

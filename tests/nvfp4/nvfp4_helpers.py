@@ -47,7 +47,11 @@ def exact_values(q):
 
 
 def hard_values(dtype):
-    """Rows of 16: every 16-bit pattern among like values, among unlike ones and alone; ties; extremes."""
+    """Return blocks of 16 values that are hard to round.
+
+    Every 16-bit pattern appears among its neighbours, among random patterns and alone.
+    Ties and extreme values follow.
+    """
     every = torch.arange(-(1 << 15), 1 << 15).short()
     if dtype == torch.float32:
         patterns = (every.int() << 16 | torch.randint(1 << 16, every.shape).int()).view(dtype)
@@ -55,7 +59,7 @@ def hard_values(dtype):
         patterns = every.view(dtype)
     alone = torch.zeros(len(patterns), 16, dtype=dtype)
     alone[torch.arange(len(patterns)), torch.arange(len(patterns)) % 16] = patterns
-    # Beside a 6, and under a global scale of 1, a value is rounded exactly as it stands.
+    # In a block whose maximum is 6, and with a global scale of 1, a value is rounded without being scaled.
     ties = (torch.arange(-24, 25) / 4).to(dtype)
     near = [ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1), patterns[patterns.abs() <= 6]]
     beside_six = torch.cat(near)[:, None].repeat(1, 16)

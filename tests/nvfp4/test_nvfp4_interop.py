@@ -8,7 +8,8 @@ from nvfp4_helpers import assert_same_bits, assert_same_quantized, each_format, 
 
 @pytest.fixture
 def weight():
-    return torch.randn(200, 112) * 0.02  # fills neither the rows nor the columns of its last tile
+    # This shape fills neither the rows nor the columns of its last tile of scales.
+    return torch.randn(200, 112) * 0.02
 
 
 def exact(q):

@@ -139,7 +139,8 @@ def test_operands_given_to_torch_mean_the_right_product(monkeypatch, dtype, b_fo
         ).dequantize()
 
     def stand_in(a, b, scale_a, scale_b, bias, output_dtype, **_):
-        assert bias is None or output_dtype != torch.float32  # a rule of torch's CUDA code alone
+        # torch enforces this rule only on CUDA, so the call on meta tensors does not check it.
+        assert bias is None or output_dtype != torch.float32
         out = read(a, *scale_a) @ read(b.t(), *scale_b).t()
         return (out if bias is None else out + bias).to(output_dtype)
 

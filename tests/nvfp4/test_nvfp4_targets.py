@@ -33,7 +33,7 @@ def tool(name):
 
 
 def instruction_counts(site):
-    """For each capability: how many kernels of each operation have the FP4 instruction, and how many not."""
+    """For each capability, count each operation's kernels with and without the FP4 instruction."""
     (binary,) = site.rglob("*.so")
     run(tool("cuobjdump"), "--extract-elf", "all", binary, cwd=site).succeeded()
     # The product's kernels are most of the code, take long to disassemble, and convert nothing.
@@ -84,7 +84,7 @@ def test_every_gpu_with_the_instruction_gets_it(tmp_path, usual_targets):
 
 @pytest.mark.parametrize("suffix", ["", "a", "f"])
 def test_the_other_targets_have_it_where_the_registry_says(tmp_path, cuda_release, usual_targets, suffix):
-    """The bundled library never gets a plain target that has a better one, so this declares another."""
+    """The bundled library prefers fp4 and so never gets these targets. This one declares no features."""
     every = ca.load_registry().code_targets(cuda_release)
     targets = [target for target in every if target.suffix == suffix and target not in usual_targets]
     files = {f"csrc/{path.name}": path.read_text() for path in SOURCES.iterdir()}
@@ -122,7 +122,7 @@ extern "C" __global__ void back(unsigned word, float* out) {
 
 
 def test_hardware_operands_are_in_nvidias_order(tmp_path):
-    """Follows values through the PTX by the manual's rules, and cuda_fp4.h shows that they are read right.
+    """Trace values through the PTX by the manual's rules. Tracing cuda_fp4.h too validates the tracer.
 
     cvt keeps its first source, or its upper nibble, on top. A {vector} starts from the low end.
     """

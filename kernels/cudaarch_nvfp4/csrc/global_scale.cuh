@@ -29,8 +29,7 @@ __device__ float partial_global_scale(const typename T::Bits* __restrict__ x, ui
   const uint4* body = reinterpret_cast<const uint4*>(x + head);
 
   uint32_t key = kOffset;
-  // The loop runs backwards, so that the start of the tensor is still in the cache when quantization reads
-  // it.
+  // The loop runs backwards, so that the start of the tensor is still in L2 when quantize reads it.
 #pragma unroll 1
   for (int64_t at = vectors - 1 - (share * kVectorsPerPass + threadIdx.x); at >= 0;
        at -= shares * kVectorsPerPass) {

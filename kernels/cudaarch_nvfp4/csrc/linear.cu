@@ -35,8 +35,8 @@ struct Problem {
   Layout layout;
 };
 
-// Tiles: a thread block computes this many tiles of 16 weight rows,
-// BatchTiles: for this many tiles of 8 rows of x.
+// Tiles: the tiles of 16 weight rows in a thread block.
+// BatchTiles: the tiles of 8 rows of x in a thread block.
 // Warps: the warps in a thread block, which split K.
 // Stages: the depth of each warp's cp.async pipeline.
 // MinBlocksPerSm: the second argument of __launch_bounds__, which limits the registers of a thread.
@@ -58,7 +58,7 @@ struct Shape {
   };
   static constexpr int kSharedBytes = Warps * sizeof(WarpMemory);
 
-  static_assert(kTileRows % kRows == 0, "the grid must cover each 128 rows with whole thread blocks");
+  static_assert(kTileRows % kRows == 0, "whole thread blocks must cover a swizzle tile's 128 rows");
   static_assert(kThreads % kRows == 0, "each thread must write outputs of only one weight row");
   static_assert(kThreads <= 1024, "a thread block has at most 1024 threads");
   static_assert(Stages >= 1, "the pipeline needs a stage");
