@@ -18,7 +18,7 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-      # scripts/test needs about 15 GB for torch and the toolkits, and the runner guarantees less.
+      # torch and the toolkits take 9 GB, and their downloads are cached beside that.
       - name: Free disk space
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       # Some tests hide a toolkit or fill a disk inside a user namespace, which Ubuntu forbids by default.
