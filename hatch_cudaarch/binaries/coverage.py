@@ -29,16 +29,18 @@ class Outcome(Enum):
 class Coverage:
     machine: Machine
     counts: Counter[Outcome] = field(default_factory=Counter)
-    runs: int = 0
-    """The number of fatbins that run."""
     obstacles: dict[Obstacle, str] = field(default_factory=dict)
-    """What stops the others, with one reason for each kind."""
+    """What stops the fatbins that do not run, with one reason for each kind."""
     ptx_needs_cuda: Version | None = None
     """The driver that is new enough for all the PTX that this GPU depends on."""
     for_other_gpus: Counter[frozenset[Target]] = field(default_factory=Counter)
     """The fatbins with no image for this GPU, counted by the targets that they do have."""
     suffixed_features: dict[str, int] = field(default_factory=dict)
     """For each feature that this GPU has only on `a` or `f` targets, how many fatbins can use it."""
+
+    @property
+    def runs(self) -> int:
+        return sum(self.counts[each] for each in (Outcome.OWN_CUBIN, Outcome.COMPATIBLE_CUBIN, Outcome.PTX))
 
     @property
     def total(self) -> int:
@@ -55,8 +57,6 @@ def coverage_of(binary: Binary, machine: Machine, registry: Registry, toolkit: V
         coverage.counts[_outcome(verdict, machine)] += count
         if verdict.obstacle:
             coverage.obstacles.setdefault(verdict.obstacle, verdict.reason)
-        else:
-            coverage.runs += count
         if verdict.obstacle is Obstacle.NO_IMAGE:
             coverage.for_other_gpus[fatbin.targets] += count
         if verdict.image and verdict.image.is_ptx and (oldest := verdict.oldest_driver):

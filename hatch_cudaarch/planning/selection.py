@@ -123,7 +123,8 @@ class Selector:
 
     def _from_pip(self, host: HostCompiler, passed_over: tuple[CudaArchError, ...]) -> Selection | None:
         """Take the oldest release that works, because the most drivers can read its PTX."""
-        oldest_host = min(each.major for each in [host, *host.older_alternatives()])
+        hosts_to_suit = [] if self._allows_any_host() else [host, *host.older_alternatives()]
+        oldest_host = min((each.major for each in hosts_to_suit), default=0)
         host_objection = None
         for release in self._pip_releases():
             try:
@@ -131,7 +132,7 @@ class Selector:
             except CudaArchError:
                 continue
             newest_host = self._facts.release(release).newest_compilers.get(host.family)
-            if newest_host and oldest_host > newest_host and not self._allows_any_host():
+            if newest_host and oldest_host > newest_host:
                 host_objection = host.too_new_error(release, newest_host)
             # A release that the registry lacks may not exist, so it is never tried just to suit a compiler.
             elif newest_host or not host_objection:

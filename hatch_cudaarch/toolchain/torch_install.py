@@ -7,7 +7,7 @@ import importlib.util
 import re
 import sys
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from ..errors import CudaArchError
@@ -37,11 +37,11 @@ class Torch:
     def library(self, name: str) -> Path:
         return self.root / f"lib/lib{name}.so"
 
-    @property
+    @cached_property
     def cxx_standard(self) -> int:
         return int(self._setting(r"-std=c\+\+([0-9]+)", "utils/cpp_extension.py"))
 
-    @property
+    @cached_property
     def nvcc_flags(self) -> list[str]:
         flags = self._setting(r"(?ms)^COMMON_NVCC_FLAGS = (\[.*?\])", "utils/cpp_extension.py")
         return list(ast.literal_eval(flags))
@@ -77,7 +77,9 @@ def package_folder(name: str) -> Path | None:
     return Path(spec.origin).parent.resolve() if spec and spec.origin else None
 
 
+@cache
 def find_torch(environment: Environment) -> Torch | None:
+    """All libraries of a build share the result, because `abi_flags` may have to import torch."""
     if not (root := package_folder("torch")):
         return None
     text = (root / "version.py").read_text(encoding="utf-8")

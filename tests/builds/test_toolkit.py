@@ -14,6 +14,7 @@ from support import (
     build,
     built_site,
     cli,
+    config_of,
     copy_of_plugin,
     default_toolkit,
     evaluate,
@@ -28,6 +29,7 @@ from support import (
 )
 
 from hatch_cudaarch import Version, load_registry, shipped
+from hatch_cudaarch.planning.bindings import bind
 from hatch_cudaarch.settings.environment import Environment
 from hatch_cudaarch.toolchain.nvidia_wheels import NvidiaWheels
 from hatch_cudaarch.toolchain.torch_install import Torch
@@ -182,6 +184,12 @@ def test_a_torch_with_several_abis_gives_its_flags(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(write(tmp_path, files)))
     flags = Torch(tmp_path / "torch", "2.6.0", Version(12, 4), Environment.current()).abi_flags
     assert flags == ["-D_GLIBCXX_USE_CXX11_ABI=0", '-DPYBIND11_STDLIB="x"']
+
+
+def test_the_libraries_of_a_build_share_one_torch(tmp_path):
+    settings = library('binding = "torch"') + library('binding = "torch"', module="demo._other")
+    first, second = bind(config_of(project(tmp_path, settings)))
+    assert first.torch is second.torch
 
 
 def test_cuda_12_from_conda(tmp_path):

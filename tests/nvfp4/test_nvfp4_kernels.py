@@ -138,8 +138,8 @@ def test_a_bad_scale_on_the_device_poisons_all_but_zeros(g):
 
 @pytest.mark.parametrize(("rows", "cols"), [((1 << 20) + 3, 4096 + 16), (1, (1 << 32) + 48)])
 def test_more_than_2_to_the_32_elements(rows, cols):
-    if torch.cuda.get_device_properties().total_memory < 60e9:
-        raise NeedsOtherHardware("needs a GPU with 60 GB of memory")
+    if torch.cuda.get_device_properties().total_memory < 40e9:
+        raise NeedsOtherHardware("needs a GPU with 40 GB of memory")
     torch.cuda.empty_cache()
     layout = "swizzled" if rows > 1 else "linear"
     x = torch.randn(rows, cols, dtype=torch.bfloat16, device="cuda")

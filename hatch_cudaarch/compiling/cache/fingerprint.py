@@ -13,6 +13,7 @@ from pathlib import Path
 from ... import shipped
 from ...settings.environment import C_FLAGS, CXX_FLAGS
 from ...toolchain.host import HostCompiler
+from ...toolchain.toolkit import Toolkit
 from ..commands.library_build import LibraryBuild
 from ..commands.unit import Unit
 from .digests import digest, file_digest
@@ -24,23 +25,15 @@ _FOLDER_OPTION = re.compile(
 _ANY_WORK_FOLDER = Path("/<work>")
 
 
-def tools_digest(builds: Iterable[LibraryBuild]) -> str:
+def tools_digest(toolkit: Toolkit, cxx: HostCompiler) -> str:
     """Digest the compilers and this plugin, whose code decides how they are run.
 
     Their contents are hashed, because each isolated build installs the same tools at a new place and time.
     """
-    files, hosts = shipped.plugin_sources(), []
-    for build in builds:
-        toolkit = build.toolkit
-        libdevice = Path(toolkit.profile.get("NVVMIR_LIBRARY_DIR", "")).glob("*.bc")
-        files += [
-            *toolkit.programs.values(),
-            *sorted(libdevice),
-            toolkit.nvcc,
-            *Path(toolkit.bin_dir).glob("nvcc.profile"),
-        ]
-        hosts += [toolkit.host, build.host]
-    hosts = list(dict.fromkeys(hosts))
+    libdevice = sorted(Path(toolkit.profile.get("NVVMIR_LIBRARY_DIR", "")).glob("*.bc"))
+    files = [*shipped.plugin_sources(), *toolkit.programs.values(), *libdevice, toolkit.nvcc]
+    files += Path(toolkit.bin_dir).glob("nvcc.profile")
+    hosts = dict.fromkeys([toolkit.host, cxx])
     for host in hosts:
         files += filter(None, [host.path, *map(host.find_program, ("cc1plus", "as"))])
     distinct = dict.fromkeys(path.resolve() for path in files)

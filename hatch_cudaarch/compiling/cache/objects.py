@@ -29,7 +29,8 @@ class ObjectCache:
         self._store = open_store(environment)
         self._fingerprints: dict[LibraryBuild, Fingerprints] = {}
         if self._store and builds:
-            tools, files = tools_digest(builds), SourceFiles()
+            # All libraries of a build have the same toolkit and compilers.
+            tools, files = tools_digest(builds[0].toolkit, builds[0].host), SourceFiles()
             self._fingerprints = {build: Fingerprints(build, tools, files) for build in builds}
         self._opened_at = time.time_ns()
         self._command_digests: dict[Unit, str] = {}

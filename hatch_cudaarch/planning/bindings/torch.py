@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -26,7 +25,7 @@ class TorchBinding(PythonBinding):
     runtime_link_flags = ()
     rpath_folders = ("torch/lib",)
 
-    @cached_property
+    @property
     def torch(self) -> Torch:
         torch = find_torch(self.environment)
         if torch is None:
@@ -46,7 +45,7 @@ class TorchBinding(PythonBinding):
         # A library with only TORCH_LIBRARY operators has no module, and registers them when it is loaded.
         return bool(modules_in(built)) and super().is_importable(built)
 
-    @cached_property
+    @property
     def default_standard(self) -> int:
         return self.torch.cxx_standard
 
@@ -59,7 +58,7 @@ class TorchBinding(PythonBinding):
         # torch ships its own pybind11, so an installed one is not added.
         return {**self.torch.include_dirs, "python": python_headers()}
 
-    @cached_property
+    @property
     def nvcc_flags(self) -> list[str]:
         return self.torch.nvcc_flags
 
