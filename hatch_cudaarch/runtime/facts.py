@@ -14,7 +14,7 @@ _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": ope
 
 @dataclass(frozen=True)
 class ArchFacts:
-    """The part of a registry entry that the verdict needs, and that manifests therefore carry."""
+    """The part of a registry entry that the loader needs, and that manifests therefore carry."""
 
     capability: Version = field(metadata=NOT_A_KEY)
     family: str = ""
@@ -22,6 +22,8 @@ class ArchFacts:
     features: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The weakest suffix that unlocks each feature."""
     shared_memory_per_block: Optional[int] = None
+    bf16_multiplies_per_clock: Optional[int] = None
+    """What the tensor cores of one multiprocessor do with float32 sums, on the slowest such GPU."""
     jetson: bool = False
     """A Jetson GPU runs only its own cubins, and those run on no other GPU."""
     shares_code_from_cuda: Optional[Version] = None

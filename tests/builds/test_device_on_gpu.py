@@ -134,7 +134,7 @@ def test_threads_streams_and_a_first_launch_in_a_graph(passes):
 
 
 def test_launch_attributes(passes):
-    if not ca.arch(ca.gpus()[0].capability).supports("tma"):
+    if not ca.arch(ca.gpus()[0].capability).supports("clusters"):
         raise NeedsOtherHardware("needs a GPU with thread block clusters")
     passes("""
         import torch
@@ -143,6 +143,9 @@ def test_launch_attributes(passes):
         assert x.tolist() == [32] * 33
         kernels.launch("cluster_size", 32, 1, x, cluster_dimension=4, programmatic_stream_serialization=True)
         assert x.tolist() == [36] * 32 + [32]
+        most, multiprocessors = gpu().shared_memory_per_block, kernels.device_attribute(16)
+        resident = [kernels["cluster_size"].resident_thread_blocks(1, most, size) for size in (1, 4)]
+        assert resident[0] == multiprocessors and resident[1] % 4 == 0 and 0 < resident[1] <= multiprocessors
         if gpu().capability in ("9.0", "10.0"):
             kernels.launch("cluster_size", 32, 1, x, cluster_dimension=16)
             assert x[0] == 52

@@ -19,6 +19,8 @@ from .launcher import Launch, Launcher
 
 # These are values of CUfunction_attribute in cuda.h.
 _MAX_THREADS, _STATIC_SHARED_MEMORY, _MAX_DYNAMIC_SHARED_MEMORY, _ALLOWS_LARGE_CLUSTERS = 0, 1, 8, 14
+# This is CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT.
+_MULTIPROCESSORS = 16
 # A kernel must opt in to clusters of more thread blocks than this.
 _PORTABLE_CLUSTER_SIZE = 8
 _NO_ATTRIBUTES = ATTRIBUTE_LIST.pack(0, 0)
@@ -114,8 +116,7 @@ class Kernel:
             packed = packed_attributes(attributes)
             attribute_list = ATTRIBUTE_LIST.pack(ctypes.addressof(packed), len(attributes))
             cluster = three_dimensions("cluster_dimension", attributes.get("cluster_dimension", 1))
-            if math.prod(cluster) > _PORTABLE_CLUSTER_SIZE:
-                call_driver("cuKernelSetAttribute", _ALLOWS_LARGE_CLUSTERS, 1, loaded.handle, device)
+            self._allow_cluster(loaded, device, math.prod(cluster))
         # An empty input gives an empty grid, which the driver would refuse.
         start = driver_library().cuLaunchKernelEx if all(grid) else lambda *_: 0
         handle = ctypes.c_void_p.from_param(loaded.handle.value)
@@ -147,6 +148,24 @@ class Kernel:
         launch.__qualname__ = f"launch of {self.name}"
         return launch
 
+    def resident_thread_blocks(
+        self, block: Dimensions, shared_memory: int = 0, cluster: int = 1, device: Optional[int] = None
+    ) -> int:
+        """Return how many thread blocks the whole GPU can run at once, in clusters of this size."""
+        device = self._choose_device(device)
+        loaded, block = self._on(device), three_dimensions("block", block)
+        self._allow(loaded, device, math.prod(block), operator.index(shared_memory))
+        with context_of(device):
+            if cluster == 1:
+                query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+                each = ask_number(query, loaded.handle, math.prod(block), ctypes.c_size_t(shared_memory))
+                return each * ask_number("cuDeviceGetAttribute", _MULTIPROCESSORS, device)
+            self._allow_cluster(loaded, device, cluster)
+            packed = packed_attributes({"cluster_dimension": cluster})
+            shape, no_stream = SHAPE.pack(cluster, 1, 1, *block, shared_memory), bytes(8)
+            config = shape + no_stream + ATTRIBUTE_LIST.pack(ctypes.addressof(packed), 1)
+            return cluster * ask_number("cuOccupancyMaxActiveClusters", loaded.handle, config)
+
     def _wrong_count(self, given: int) -> TypeError:
         return TypeError(f"{self.signature} takes {len(self._entry.parameters)} arguments, not {given}")
 
@@ -162,6 +181,10 @@ class Kernel:
             most = driver().gpus[device].shared_memory_per_block - static
             self._loaded[device] = _Loaded(handle, max_threads, by_default, most)
         return self._loaded[device]
+
+    def _allow_cluster(self, loaded: _Loaded, device: int, size: int) -> None:
+        if size > _PORTABLE_CLUSTER_SIZE:
+            call_driver("cuKernelSetAttribute", _ALLOWS_LARGE_CLUSTERS, 1, loaded.handle, device)
 
     def _allow(self, loaded: _Loaded, device: int, threads: int, shared_memory: int) -> None:
         """The driver would answer each of these mistakes with no more than "invalid argument"."""

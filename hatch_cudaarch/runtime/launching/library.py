@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any, Optional
 
@@ -62,6 +63,10 @@ class DeviceLibrary:
     def device_attribute(self, attribute: int, device: Optional[int] = None) -> int:
         """Return a CUdevice_attribute, such as 16 for the number of multiprocessors, to size a grid by."""
         return ask_number("cuDeviceGetAttribute", attribute, self._chosen(device))
+
+    def context(self, device: Optional[int] = None) -> AbstractContextManager[None]:
+        """Make a context of that GPU current, for calls such as cuTensorMapEncodeTiled that need one."""
+        return context_of(self._chosen(device))
 
     @cached_property
     def _names(self) -> Names[KernelEntry]:
