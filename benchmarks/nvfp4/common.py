@@ -7,15 +7,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from cudaarch_nvfp4 import _timing
+from cudaarch_nvfp4._self_test import timing
 from torch import Tensor
 
 
-def gpu_microseconds(operation: Callable[[_timing.Input], object], inputs: Sequence[_timing.Input]) -> float:
+def gpu_microseconds(
+    operation: Callable[[timing.Input], object], inputs: Sequence[timing.Input], is_heavy: bool = True
+) -> float:
     """Let the GPU rest first, because a measurement right after heavy work or a large free is too slow."""
     torch.cuda.empty_cache()
-    time.sleep(0.15)
-    return _timing.gpu_microseconds(operation, inputs)
+    time.sleep(0.15 if is_heavy else 0.01)
+    return timing.gpu_microseconds(operation, inputs)
 
 
 def host_microseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
@@ -34,7 +36,7 @@ def host_microseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, fl
 
 def cold_copies(tensor: Tensor, nbytes: int | None = None) -> list[Tensor]:
     """Return enough copies to overflow the L2 cache, for an operation that touches `nbytes` of each."""
-    return [tensor.clone() for _ in range(_timing.copies_to_exceed_cache(nbytes or tensor.nbytes))]
+    return [tensor.clone() for _ in range(timing.copies_to_exceed_cache(nbytes or tensor.nbytes))]
 
 
 def table_row(*cells: object) -> None:

@@ -4,6 +4,7 @@ CUDA tensors run the kernels, and CPU tensors run the same arithmetic in `refere
 """
 
 from . import reference
+from ._experts import QuantizedExperts
 from ._format import Layout
 from ._interop import (
     from_comfy_kitchen,
@@ -15,13 +16,22 @@ from ._interop import (
 )
 from ._model import ConversionReport, quantize_model
 from ._module import Linear
-from ._operations.functional import dequantize, global_scale, linear, quantize, scaled_mm
+from ._operations.functional import (
+    dequantize,
+    global_scale,
+    linear,
+    quantize,
+    quantize_experts,
+    routed_linear,
+    scaled_mm,
+)
 from ._tensor import QuantizedTensor
 
 __all__ = [
     "ConversionReport",
     "Layout",
     "Linear",
+    "QuantizedExperts",
     "QuantizedTensor",
     "dequantize",
     "from_comfy_kitchen",
@@ -30,8 +40,10 @@ __all__ = [
     "global_scale",
     "linear",
     "quantize",
+    "quantize_experts",
     "quantize_model",
     "reference",
+    "routed_linear",
     "scaled_mm",
     "to_comfy_kitchen",
     "to_compressed_tensors",

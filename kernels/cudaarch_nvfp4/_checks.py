@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._experts import QuantizedExperts
 from ._format import BLOCK
 from ._tensor import QuantizedTensor
 
@@ -74,6 +75,33 @@ def check_product(left: Tensor | QuantizedTensor, weight: QuantizedTensor, bias:
         not isinstance(bias, Tensor) or bias.shape != (packed[0],) or bias.device != device
     ):
         raise ValueError(f"bias must be a tensor of shape ({packed[0]},) on {device}")
+
+
+def check_routed_product(x: Tensor, experts: object, ids: object, bias: object) -> None:
+    """Check the types, shapes and devices in `routed_linear`."""
+    if not isinstance(experts, QuantizedExperts):
+        raise TypeError(
+            f"experts must be {PACKAGE}.QuantizedExperts, not {type(experts).__name__}: "
+            "make them with quantize_experts or QuantizedExperts.stack"
+        )
+    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
+        found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+        raise TypeError(f"ids must be a tensor of int64 or int32, such as torch.topk's indices, not {found}")
+    (count, rows, packed), shape, routes, device = experts.data.shape, x.shape, ids.shape, x.device
+    tokens = routes if len(shape) > len(routes) else routes[:-1]
+    if not shape or shape[-1] != packed * 2 or shape[:-1] != tokens:
+        raise ValueError(
+            f"cannot multiply {tuple(shape)} by experts of {tuple(experts.shape)} with ids of "
+            f"{tuple(routes)}: for experts [E, N, K] and ids [..., k], x must be [..., K] or [..., k, K]"
+        )
+    if not device == experts.data.device == ids.device:
+        raise ValueError(
+            f"x, experts and ids are on {device}, {experts.device} and {ids.device}: move them with .to()"
+        )
+    if bias is not None and (
+        not isinstance(bias, Tensor) or bias.shape != (count, rows) or bias.device != device
+    ):
+        raise ValueError(f"bias must be a tensor of shape ({count}, {rows}) on {device}")
 
 
 def check_bias_dtype(bias: Tensor | None, dtype: torch.dtype) -> None:

@@ -13,7 +13,8 @@ from ._format import BLOCK, data_shape, scales_shape
 from ._operations.functional import linear, quantize
 from ._operations.repeats import Repeats
 from ._scales import checked
-from ._tensor import STORED_FORMAT, STORED_TENSORS, QuantizedTensor, assemble
+from ._stored import STORED_FORMAT, STORED_TENSORS
+from ._tensor import QuantizedTensor, assemble
 
 _DATA, _SCALES, _GLOBAL_SCALE = STORED_TENSORS
 # `Module.to(dtype)` casts every floating-point buffer, so the scales are viewed as integers while it runs.

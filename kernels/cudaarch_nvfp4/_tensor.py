@@ -8,14 +8,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 import torch
 from torch import Tensor
 
+from . import _stored
 from ._format import BLOCK, Layout, scales_shape
 from ._format.layouts import swap_nibbles, swizzle, unswizzle
 from ._scales import checked
-
-FORMAT_NUMBER = 1
-# No other library uses these names, so none can read the tensors with its own conventions.
-STORED_TENSORS = ("nvfp4_data", "nvfp4_scales", "nvfp4_global_scale")
-STORED_FORMAT = "nvfp4_format"
 
 
 def check_format(hi_first: object, layout: object) -> None:
@@ -37,6 +33,18 @@ def _check_part(name: str, part: object, dtype: torch.dtype) -> None:
         raise ValueError(f"{name} must be contiguous: pass {name}.contiguous()")
 
 
+def check_parts(data: Tensor, scales: Tensor, global_scale: Tensor) -> None:
+    """Check everything but their shapes."""
+    _check_part("data", data, torch.uint8)
+    _check_part("scales", scales, torch.float8_e4m3fn)
+    _check_part("global_scale", global_scale, torch.float32)
+    if not data.device == scales.device == global_scale.device:
+        raise ValueError(
+            f"data, scales and global_scale are on {data.device}, {scales.device} and "
+            f"{global_scale.device}: move them to one device"
+        )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
     """NVFP4 values. The nibble order and layout have no defaults, since a wrong guess decodes to noise."""
@@ -55,9 +63,7 @@ class QuantizedTensor:
     def __post_init__(self) -> None:
         data, scales, global_scale = self.data, self.scales, self.global_scale
         check_format(self.hi_first, self.layout)
-        _check_part("data", data, torch.uint8)
-        _check_part("scales", scales, torch.float8_e4m3fn)
-        _check_part("global_scale", global_scale, torch.float32)
+        check_parts(data, scales, global_scale)
         packed = tuple(data.shape)
         if not packed or packed[-1] % (BLOCK // 2):
             raise ValueError(f"data needs a last dimension that is a multiple of 8, not {packed}")
@@ -69,11 +75,6 @@ class QuantizedTensor:
             )
         if global_scale.ndim:
             raise ValueError(f"global_scale must have shape (), not {tuple(global_scale.shape)}")
-        if not data.device == scales.device == global_scale.device:
-            raise ValueError(
-                f"data, scales and global_scale are on {data.device}, {scales.device} and "
-                f"{global_scale.device}: move them to one device"
-            )
 
     @property
     def shape(self) -> torch.Size:
@@ -118,34 +119,16 @@ class QuantizedTensor:
 
     def state_dict(self, prefix: str = "") -> dict[str, Tensor]:
         """Return plain tensors for safetensors or `torch.save`. One of them records the format."""
-        parts = (self.data, self.scales, self.global_scale)
-        state = {prefix + name: part.detach() for name, part in zip(STORED_TENSORS, parts, strict=True)}
-        record = [FORMAT_NUMBER, self.hi_first, self.layout == "swizzled"]
-        state[prefix + STORED_FORMAT] = torch.tensor(record, dtype=torch.int32, device="cpu")
-        return state
+        parts = self.data, self.scales, self.global_scale
+        stored = _stored.Stored(parts, self.hi_first, self.layout == "swizzled")
+        return _stored.write(stored, _stored.TENSOR_FORMAT, prefix)
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> QuantizedTensor:
         """Read what `state_dict` wrote, in this release or an earlier one, and check its scales."""
-        key = prefix + STORED_FORMAT
-        record = state[key].flatten().tolist() if key in state else []
-        if record and record[0] > FORMAT_NUMBER:
-            raise ValueError(
-                f"{key} says format {record[0]}, and this release reads up to {FORMAT_NUMBER}: "
-                "install a newer one"
-            )
-        missing = [prefix + name for name in (*STORED_TENSORS, STORED_FORMAT) if prefix + name not in state]
-        if missing:
-            raise ValueError(
-                f"the state dict lacks {', '.join(missing)}: check the prefix, or for another library's "
-                "tensors use from_torchao, from_compressed_tensors or from_comfy_kitchen"
-            )
-        if len(record) != 3 or record[0] != FORMAT_NUMBER or not set(record[1:]) <= {0, 1}:
-            raise ValueError(f"{key} is damaged: it holds {record}, not [format, hi_first, swizzled]")
-        data, scales, global_scale = (state[prefix + name] for name in STORED_TENSORS)
-        layout: Layout = "swizzled" if record[2] else "linear"
-        q = cls(data, scales, global_scale, hi_first=bool(record[1]), layout=layout)
-        _, scales_key, global_key = (prefix + name for name in STORED_TENSORS)
+        parts, hi_first, swizzled = _stored.read(state, _stored.TENSOR_FORMAT, prefix)
+        q = cls(*parts, hi_first=hi_first, layout="swizzled" if swizzled else "linear")
+        _, scales_key, global_key = (prefix + name for name in _stored.STORED_TENSORS)
         return checked(q, scales_key, global_key, is_foreign=False)
 
     def __repr__(self) -> str:

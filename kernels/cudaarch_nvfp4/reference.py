@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ._experts import QuantizedExperts
 from ._format import BLOCK, E2M1_MAX, E4M3_MAX, E4M3_NAN, Layout, data_shape, scales_shape
 from ._format.layouts import swizzle, unswizzle
 from ._tensor import QuantizedTensor
@@ -98,6 +99,16 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tenso
 def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """Apply torch's linear layer to the dequantized weights."""
     return torch.nn.functional.linear(x, dequantize(q, x.dtype), bias)
+
+
+def routed_linear(x: Tensor, experts: QuantizedExperts, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Apply `linear` with each expert that `ids` names. An id outside the stack gives zeros."""
+    inputs = x if x.ndim > ids.ndim else x.unsqueeze(-2).expand(*ids.shape, -1)
+    out = x.new_zeros((*ids.shape, experts.shape[1]))
+    for index in sorted(set(ids.flatten().tolist()).intersection(range(len(experts)))):
+        routes = ids == index
+        out[routes] = linear(inputs[routes], experts[index], None if bias is None else bias[index])
+    return out
 
 
 def scale_sums(

@@ -7,7 +7,7 @@
 #include <string.h>
 
 enum { INVALID_VALUE = 1, NO_DEVICE = 100, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
-enum { COOPERATIVE_LAUNCH_TOO_LARGE = 720 };
+enum { COOPERATIVE_LAUNCH_TOO_LARGE = 720, INVALID_CLUSTER_SIZE = 912 };
 enum { MAX_GPUS = 16, MAX_PARAMETERS = 64, SHARED_MEMORY_BY_DEFAULT = 48 << 10 };
 
 typedef struct {
@@ -63,6 +63,10 @@ int cuGetErrorName(int status, const char** name) {
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   int major, minor;
   if (!capability(device, &major, &minor)) return INVALID_VALUE;
+  if (attribute == 13) return *value = number_in("TEST_KILOHERTZ", 1980000), 0;
+  if (attribute == 36) return *value = number_in("TEST_MEMORY_KILOHERTZ", 2619000), 0;
+  if (attribute == 37) return *value = number_in("TEST_MEMORY_BUS_BITS", 5120), 0;
+  if (attribute == 81) return *value = number_in("TEST_SHARED_MEMORY", 232448) + 1024, 0;
   if (attribute == 16) return *value = number_in("TEST_MULTIPROCESSORS", 132), 0;
   if (attribute == 75) return *value = major, 0;
   if (attribute == 76) return *value = minor, 0;
@@ -87,7 +91,8 @@ int cuPointerGetAttribute(int* value, int attribute, uint64_t address) {
   return attribute == 9 ? (*value = address >> 56, 0) : INVALID_VALUE;
 }
 
-// In the tests, one stream is being captured, and another has too few multiprocessors for a cooperative grid.
+// In the tests, one stream is being captured, and another has too few multiprocessors for a cooperative grid
+// or a cluster.
 enum { CAPTURED_STREAM = 900, SMALL_STREAM = 720 };
 int cuStreamIsCapturing(uint64_t stream, int* status) { return *status = stream == CAPTURED_STREAM, 0; }
 
@@ -141,12 +146,38 @@ int cuLibraryGetGlobal(uint64_t* address, size_t* size, const char* library, con
 }
 
 int cuKernelGetAttribute(int* value, int attribute, const Kernel* kernel, int device) {
+  int major, minor;
+  if (attribute == 5 && capability(device, &major, &minor))
+    return *value = number_in("TEST_COMPILED_FOR", major * 10 + minor), 0;
   return *value = attribute == 0 ? 1024 : attribute == 8 ? kernel->shared_memory_limit[device] : 0, 0;
 }
 
 int cuKernelSetAttribute(int attribute, int value, Kernel* kernel, int device) {
   if (attribute == 8) kernel->shared_memory_limit[device] = value;
   return 0;
+}
+
+// Here only shared memory and threads limit occupancy. Each thread block takes 1 KB more than it asks for.
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* count, const Kernel* kernel, int threads, size_t bytes) {
+  const int by_memory = (number_in("TEST_SHARED_MEMORY", 232448) + 1024) / (bytes + 1024);
+  return *count = by_memory < 1024 / threads ? by_memory : 1024 / threads, depth ? 0 : INVALID_CONTEXT;
+}
+
+int cuOccupancyMaxActiveClusters(int* count, const Kernel* kernel, const Config* config) {
+  const int status =
+      cuOccupancyMaxActiveBlocksPerMultiprocessor(count, kernel, config->block[0], config->shared_memory);
+  const int size = field((const char*)config->attributes[0] + 8, 4);
+  return *count = *count * number_in("TEST_MULTIPROCESSORS", 132) / size, status;
+}
+
+// The map holds its arguments: the address, the two sizes, the stride, the box and the swizzle.
+int cuTensorMapEncodeTiled(uint64_t* map, int type, uint32_t rank, uint64_t address, const uint64_t* sizes,
+                           const uint64_t* strides, const uint32_t* box, const uint32_t* steps,
+                           int interleave, int swizzle) {
+  if (!depth) return INVALID_CONTEXT;
+  if ((uintptr_t)map % 64 || address % 16 || strides[0] % 16 || !sizes[0] || !sizes[1]) return INVALID_VALUE;
+  const uint64_t fields[16] = {address, sizes[0], sizes[1], strides[0], box[0], box[1], swizzle};
+  return memcpy(map, fields, sizeof fields), 0;
 }
 
 static char* write_hex(char* text, const unsigned char* bytes, int size, int is_first) {
@@ -162,7 +193,10 @@ int cuLaunchKernelEx(const Config* config, const Kernel* kernel, unsigned char**
   const uint32_t *grid = config->grid, *block = config->block;
   const int too_large = grid[1] > 65535 || config->shared_memory > kernel->shared_memory_limit[device];
   if (too_large || !grid[0] || extra) return INVALID_VALUE;
-  if (config->stream == SMALL_STREAM && config->attribute_count) return COOPERATIVE_LAUNCH_TOO_LARGE;
+  for (uint32_t at = 0; config->stream == SMALL_STREAM && at < config->attribute_count; ++at) {
+    if (config->attributes[at][0] == 2) return COOPERATIVE_LAUNCH_TOO_LARGE;
+    if (config->attributes[at][0] == 4) return INVALID_CLUSTER_SIZE;
+  }
   if (!getenv("TEST_LAUNCHES")) return 0;
 
   // Other threads run while this one waits, so the arguments would change if they shared their memory.

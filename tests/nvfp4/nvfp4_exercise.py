@@ -7,7 +7,9 @@ import cudaarch_nvfp4 as nvfp4
 import torch
 from cudaarch_nvfp4._operations import launch
 from cudaarch_nvfp4._operations.launch_plans import BFLOAT16
+from cudaarch_nvfp4._products.plan import HOPPER
 from nvfp4_helpers import DTYPES, FORMATS
+from nvfp4_plans import dtype_of, each_launch, run_kernel
 
 for dtype, storage_format, offset in product(DTYPES, FORMATS[::3], (0, 1)):
     for rows, cols in [(1, 16), (129, 80), (300, 464), (1101, 1040)]:
@@ -17,12 +19,33 @@ for dtype, storage_format, offset in product(DTYPES, FORMATS[::3], (0, 1)):
         q.to("cpu"), nvfp4.dequantize(q, dtype).cpu()
         nvfp4.quantize(x.view(cols, rows).t(), None, *storage_format).to("cpu")
 
-WEIGHTS = [(5, 32), (130, 2208), (4001, 576), (9001, 160), (14401, 1216), (20001, 96), (30001, 64)]
-for index, (rows, cols) in enumerate(WEIGHTS):
-    q = nvfp4.quantize(torch.randn(rows, cols).cuda(), 0.01, layout="swizzled" if cols % 64 else "linear")
-    for batch in (3, 13, 33):
-        x, bias = (torch.randn(shape).to(DTYPES[index % 2]).cuda() for shape in ((batch, cols), rows))
-        nvfp4.linear(x, q, bias).cpu()
+# Each shape of each product kernel runs in one of its two types. The sanitizer is slow.
+for index, (device, kernel, splits) in enumerate(each_launch()):
+    dtype, cols = dtype_of(kernel), (736, 704)[index % 2]
+    if dtype != DTYPES[kernel.shared_memory // 1024 % 2]:
+        continue
+    layout = "linear" if cols % 64 == 0 and kernel.family != HOPPER else "swizzled"
+    rows = 194 if kernel.family == HOPPER else 131
+    experts = nvfp4.quantize_experts(torch.randn(3, rows, cols).cuda())
+    x, bias = (torch.randn(shape).to(dtype).cuda() for shape in ((kernel.tokens + 3, cols), (3, rows)))
+    run_kernel(device, kernel, splits, x, experts[2].repack(layout=layout), bias[2]).cpu()
+    if kernel.family != HOPPER:
+        ids = torch.randint(-1, 3, (len(x), 2)).cuda()
+        run_kernel(device, kernel, splits, x[:5], experts, bias, ids[:5]).cpu()
+        run_kernel(device, kernel, splits, x, experts, bias, ids, sorts_routes=True).cpu()
+
+# This has more tiles than the GPU has multiprocessors, so a thread block of hopper.cu takes several.
+q = nvfp4.quantize(torch.randn(30002, 288).cuda(), 0.01)
+nvfp4.linear(torch.randn(200, 288).bfloat16().cuda(), q).cpu()
+
+for dtype in DTYPES:
+    experts, ids = (
+        nvfp4.quantize_experts(torch.randn(3, 5, 48).cuda()),
+        torch.randint(-1, 3, (7, 2)).int().cuda(),
+    )
+    nvfp4.routed_linear(
+        torch.randn(7, 48).to(dtype).cuda(), experts, ids, torch.randn(3, 5).to(dtype).cuda()
+    ).cpu()
 
 for dtype, (rows, cols) in product(DTYPES, [(1, 1), (3, 64), (37, 72), (70, 131)]):
     sums, bias = torch.randn(rows, cols + -cols % 64).cuda(), torch.randn(cols).to(dtype).cuda()

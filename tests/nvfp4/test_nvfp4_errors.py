@@ -6,7 +6,8 @@ import cudaarch_nvfp4 as nvfp4
 import pytest
 import torch
 from cudaarch_nvfp4 import __main__ as self_test
-from cudaarch_nvfp4._operations import launch
+from cudaarch_nvfp4._operations import launch, matmul
+from cudaarch_nvfp4._self_test import products
 
 MISTAKES = [
     (lambda x, q: nvfp4.quantize([1.0] * 16), TypeError, "must be a torch.Tensor, not list"),
@@ -61,11 +62,25 @@ def test_self_test_passes(cuda, capsys):
 
 
 def test_self_test_notices_swapped_nibbles(cuda, monkeypatch, capsys):
-    matrix = launch._matrix
+    matrix = launch.matrix_of
     monkeypatch.setattr(
-        launch, "_matrix", lambda shape, hi_first, layout: matrix(shape, not hi_first, layout)
+        launch, "matrix_of", lambda shape, hi_first, layout: matrix(shape, not hi_first, layout)
     )
-    for cached in ("quantizer", "_plan_dequantize", "_plan_linear"):
+    for cached in ("quantizer", "_plan_dequantize"):
         monkeypatch.setattr(launch, cached, getattr(launch, cached).__wrapped__)
     assert self_test.main([]) == 1
     assert "FAIL  reference   the codes differ" in capsys.readouterr().out
+
+
+def test_self_test_notices_each_kernel_and_the_experts(cuda, monkeypatch):
+    run_plan = matmul.run_plan
+    for broken in {each.family: each for each in matmul.device_at(0).kernels}.values():
+
+        def run_with_a_fault(device, plan, *operands, broken=broken):
+            return run_plan(device, plan, *operands).roll(int(plan.kernel == broken), 0)
+
+        monkeypatch.setattr(matmul, "run_plan", run_with_a_fault)
+        passed, detail = products.check_each_kernel()
+        assert not passed and broken.name in detail
+    monkeypatch.setattr(products, "routed_linear", lambda *given: nvfp4.routed_linear(*given).flip(1))
+    assert not products.check_experts()[0]

@@ -11,23 +11,32 @@ import hatch_cudaarch as ca
 SOURCES = ROOT / "kernels/cudaarch_nvfp4/csrc"
 # The first implies --ftz=true, --prec-div=false and --prec-sqrt=false.
 FAST_MATH = ["--use_fast_math", "--fmad=false", "-Xcompiler=-ffast-math"]
-FEATURES = ("bf16", "fp8", "fp4")
+FEATURES = ("bf16", "fp8", "fp4", "clusters", "dependent-launch")
 
 
 def instructions(source, capability, *flags):
-    (target,) = ca.resolve(capability, prefers=["fp4"])
+    (target,) = ca.resolve(capability, prefers=["fp4", "wgmma"])
     arch = ca.arch(capability)
-    macros = [f"-DCUDAARCH_HAS_{name.upper()}={arch.supports(name, target.suffix):d}" for name in FEATURES]
+    macros = [
+        f"-DCUDAARCH_HAS_{name.upper().replace('-', '_')}={arch.supports(name, target.suffix):d}"
+        for name in FEATURES
+    ]
     options = [f"-arch=compute_{target.digits}", "-std=c++17", "--frandom-seed=1", *macros, *flags]
     return run(default_toolkit().nvcc, "-ptx", *options, source, "-o", "-").succeeded().out.splitlines()
 
 
-# Between them, these take both sides of every feature's #if. `linear` has no code for 7.5.
+# Between them, these take both sides of every feature's #if. The tensor-core kernels have no code for 7.5.
 @pytest.mark.parametrize(
-    ("capability", "pattern"), [("7.5", "[!l]*.cu"), ("8.0", "linear.cu"), ("12.1", "*.cu")]
+    ("capability", "patterns"),
+    [
+        ("7.5", ["*.cu", "products/[ap]*.cu"]),
+        ("8.0", ["products/[ft]*.cu"]),
+        ("9.0", ["products/hopper.cu"]),
+        ("12.1", ["*.cu", "products/[!h]*.cu"]),
+    ],
 )
-def test_fast_math_changes_no_instruction(capability, pattern):
-    for source in sorted(SOURCES.glob(pattern)):
+def test_fast_math_changes_no_instruction(capability, patterns):
+    for source in sorted(path for pattern in patterns for path in SOURCES.glob(pattern)):
         with ThreadPoolExecutor(2) as pool:
             builds = [pool.submit(instructions, source, capability, *flags) for flags in ([], FAST_MATH)]
         plain, fast = (build.result() for build in builds)

@@ -146,6 +146,24 @@ assert torch.equal(q.data.cpu(), expected)
     assert subprocess.run([sys.executable, "-c", program], check=False, timeout=60).returncode == 0
 
 
+def test_products_in_a_context_with_too_few_multiprocessors_for_their_clusters():
+    program = """
+import torch, cudaarch_nvfp4 as nvfp4
+from torch.cuda.green_contexts import GreenContext
+q = nvfp4.quantize(torch.randn(256, 16384, device="cuda"))
+inputs = [torch.randn(rows, 16384, dtype=torch.bfloat16, device="cuda") for rows in (1, 64, 128)]
+expected = [nvfp4.linear(x, q).cpu() for x in inputs]
+(context := GreenContext.create(num_sms=8, device_id=0)).set_context()
+torch.testing.assert_close([nvfp4.linear(x, q).cpu() for x in inputs], expected, rtol=0.01, atol=0.01)
+print("eager", flush=True)
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=context.Stream()):
+    results = [nvfp4.linear(x, q) for x in inputs]
+graph.replay()
+torch.testing.assert_close([each.cpu() for each in results], expected, rtol=0.01, atol=0.01)
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False, timeout=60).returncode == 0
+
+
 def test_a_repeated_call_is_not_confused_with_a_similar_one():
     x, g = torch.randn(64, 64, device="cuda"), torch.tensor(0.01, device="cuda")
     inputs = [x, x.t(), x.half(), torch.randn(64, 128, device="cuda")[:, ::2], x * 2]
@@ -174,7 +192,7 @@ def test_padding_is_written_in_a_dirty_buffer(shape, monkeypatch):
         return buffers[-1]
 
     x = torch.randn(shape)
-    monkeypatch.setattr(launch, "_allocator", lambda device: dirty)
+    monkeypatch.setattr(launch, "allocator", lambda device: dirty)
     monkeypatch.setattr(launch, "quantizer", launch.quantizer.__wrapped__)
     q = nvfp4.quantize(x.cuda())
     assert any(buffer is q.scales for buffer in buffers)
@@ -215,7 +233,9 @@ def every_operation(x):
     q = nvfp4.quantize(x)
     scales = (0.01, torch.tensor(0.01), nvfp4.global_scale(x))
     given_scales = [nvfp4.dequantize(nvfp4.quantize(x, scale)) for scale in scales]
-    return [nvfp4.dequantize(q), nvfp4.linear(x[:3], q), nvfp4.linear(x, q), *given_scales]
+    experts, ids = nvfp4.quantize_experts(x.view(4, -1, x.shape[1])), x[:, :4].topk(2).indices
+    routed = [nvfp4.routed_linear(x[:tokens], experts, ids[:tokens]) for tokens in (1, None)]
+    return [nvfp4.dequantize(q), nvfp4.linear(x[:3], q), nvfp4.linear(x, q), *routed, *given_scales]
 
 
 def assert_all_same(actual, expected):
@@ -257,9 +277,9 @@ import torch, cudaarch_nvfp4 as nvfp4
 assert not torch.cuda.is_initialized()
 x = torch.ones(40, 4096, dtype=torch.bfloat16, device="cuda")
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-    out = nvfp4.dequantize(nvfp4.quantize(x))
+    out, product = nvfp4.dequantize(nvfp4.quantize(x)), nvfp4.linear(x, nvfp4.quantize(x))
 graph.replay()
-assert torch.equal(out, x)
+assert torch.equal(out, x) and (product == 4096).all()
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 

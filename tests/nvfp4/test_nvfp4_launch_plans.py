@@ -1,48 +1,24 @@
 """Check which kernel and grid each operation gets, with the stand-in driver in place of a GPU."""
 
-import re
 import struct
 import textwrap
 
 import pytest
-from launches import recorded
-from support import ROOT, default_toolkit, python, run, unpack, wheel_in, write
+from support import ROOT, default_toolkit, run, write
 
-import hatch_cudaarch as ca
-
-# An empty package stands in for the real one, whose __init__.py takes seconds to import torch.
 PRELUDE = """
-import sys, types
-sys.modules["cudaarch_nvfp4"] = types.ModuleType("cudaarch_nvfp4")
-sys.modules["cudaarch_nvfp4"].__path__ = ["cudaarch_nvfp4"]
 from cudaarch_nvfp4._operations.launch_plans import *
 plans = LaunchPlans(0)
 """
-H100, DGX_SPARK, T4 = ("9.0", 132), ("12.1", 48), ("7.5", 40)
+H100, DGX_SPARK = ("9.0", 132), ("12.1", 48)
 THREADS = 256
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kernels")
-    command = ["-m", "hatchling", "build", "-t", "wheel", "-d", folder]
-    python(*command, cwd=ROOT / "kernels", TORCH_CUDA_ARCH_LIST="7.5;9.0;12.1").succeeded()
-    return unpack(wheel_in(folder), folder / "site")
-
-
 @pytest.fixture
-def planned(site, machine):
-    def launches_of(script, gpu=H100):
-        variables = machine(gpu[0], shared_memory=ca.arch(gpu[0]).shared_memory_per_block)
-        out, launches = recorded(
-            PRELUDE + textwrap.dedent(script), site, {**variables, "TEST_MULTIPROCESSORS": gpu[1]}
-        )
-        names = run("c++filt", "-p", "x", *(each["symbol"] for each in launches)).out.splitlines()[1:]
-        for launch, name in zip(launches, names, strict=True):
-            launch["name"] = re.sub(r"nvfp4::| (?=>)", "", name)
-        return out, launches
-
-    return launches_of
+def planned(launches_on):
+    return lambda script, gpu=H100: launches_on(
+        gpu[0], PRELUDE + textwrap.dedent(script), TEST_MULTIPROCESSORS=gpu[1]
+    )
 
 
 def outline(launches):
@@ -90,7 +66,12 @@ def test_the_layout_is_packed_as_the_kernels_declare_it(planned, tmp_path):
         }
     """
     write(tmp_path, {"main.cpp": source})
-    stand_ins = ["-D__device__=", "-D__umul64hi(a, b)=0", f"-I{ROOT}/kernels/cudaarch_nvfp4/csrc"]
+    stand_ins = [
+        "-D__device__=",
+        "-D__host__=",
+        "-D__umul64hi(a, b)=0",
+        f"-I{ROOT}/kernels/cudaarch_nvfp4/csrc",
+    ]
     run(default_toolkit().host.path, *stand_ins, "main.cpp", cwd=tmp_path).succeeded()
     assert launch["arguments"][-1].hex() == run(tmp_path / "a.out").out
 
@@ -141,36 +122,3 @@ def test_global_scale_and_scale_sums(planned):
         *[("clear", 1), (search, 5), ("clear", 1), (search, 8192)],
         ("scale_sums<BFloat16>", 7),
     ]
-
-
-@pytest.mark.parametrize("gpu", [H100, DGX_SPARK], ids=lambda gpu: gpu[0])
-def test_linear_covers_the_product_within_the_gpus_limits(planned, site, gpu):
-    script = """
-        for rows in (1, 1000, 4096, 6000, 8000, 9000, 14400, 20000, 30000, 150000):
-            for batch in (1, 8, 9, 16, 17, 32, 128):
-                for values in (BFLOAT16, FLOAT16):
-                    plans.linear(values, batch, Matrix(rows, 4096, False, True))(0, 1, 2, 0, 3, 4, 5)
-        from cudaarch_nvfp4._cudaarch import load
-        print(sum("linear<" in name for name in load("_kernels")))
-    """
-    out, launches = planned(script, gpu)
-    assert len(launches) == 140
-    for launch in launches:
-        tiles, batch_tiles, warps, *_, shared_memory = map(int, re.findall(r"\b\d+", launch["name"]))
-        batch, rows, _ = struct.unpack("<3I", b"".join(launch["arguments"][6:9]))
-        assert launch["grid"][0] == -(-rows // 128) * 128 // (16 * tiles) * -(-batch // (8 * batch_tiles))
-        assert launch["block"][0] == 32 * warps
-        assert launch["shared_memory"] == shared_memory <= ca.arch(gpu[0]).shared_memory_per_block
-    if gpu == H100:
-        assert len({each["name"] for each in launches}) == int(out), "a compiled shape is never chosen"
-
-
-def test_linear_leaves_the_rest_to_cublas(planned):
-    script = """
-        swizzled, linear = Matrix(256, 1056, False, True), Matrix(256, 1056)
-        cases = [(BFLOAT16, 4, swizzled), (FLOAT32, 4, swizzled)]
-        cases += [(BFLOAT16, 129, swizzled), (BFLOAT16, 4, linear)]
-        print([plans.linear(*each) is not None for each in cases])
-    """
-    assert planned(script)[0] == "[True, False, False, False]\n"
-    assert planned(script, T4)[0] == "[False, False, False, False]\n"

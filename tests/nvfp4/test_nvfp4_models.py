@@ -71,7 +71,8 @@ def test_format_1_still_opens(hi_first, layout):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda s: s["nvfp4_format"].add_(1), ValueError, "says format 2.*install a newer"),
+        (lambda s: s["nvfp4_format"].add_(2), ValueError, "says format 3.*install a newer"),
+        (lambda s: s["nvfp4_format"][:1].add_(1), ValueError, "QuantizedExperts.from_state_dict"),
         (lambda s: s["nvfp4_format"][1:].fill_(7), ValueError, "is damaged"),
         (lambda s: s.pop("nvfp4_format"), ValueError, "lacks nvfp4_format"),
         (lambda s: s.update(nvfp4_scales=s["nvfp4_scales"].half()), TypeError, "never cast"),

@@ -39,11 +39,10 @@ def test_linear_in_each_format(device, dtype, hi_first, layout):
 
 
 @each_16_bit_dtype
-@pytest.mark.parametrize("rows", [1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 100, 128, 129, 256])
+@pytest.mark.parametrize("rows", [1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 100, 128, 129, 256, 500, 2100])
 def test_linear_in_each_shape(cuda, dtype, rows):
     shapes = [(300, 16), (257, 32), (384, 96), (1000, 464), (513, 1056), (4096, 4096)]
-    # These reach each choice in launch_plans.py.
-    shapes += [(8000, 2240), (9000, 1728), (14400, 2240), (20000, 1216), (30000, 1728)]
+    shapes += [(256, 20032), (8000, 2240), (9000, 1728), (14400, 2240), (20000, 1216), (30000, 1728)]
     for index, shape in enumerate(shapes):
         q = nvfp4.quantize(torch.randn(shape, device=cuda) * 0.02, None, *FORMATS[(index + rows) % 4])
         bias = torch.randn(shape[0], dtype=dtype, device=cuda) if rows % 2 else None
@@ -94,14 +93,15 @@ def test_nan_reaches_only_its_own_row_and_column(device):
     assert torch.equal(nvfp4.linear(x, q).isnan().cpu(), expected)
 
 
-def test_few_rows_never_make_wide_weights(cuda):
+@pytest.mark.parametrize("rows", [1, 16, 100])
+def test_few_rows_never_make_wide_weights(cuda, rows):
     if not torch.cuda.is_bf16_supported(including_emulation=False):
         raise NeedsOtherHardware("needs a GPU with bf16 tensor cores")
     q = nvfp4.quantize(torch.randn(2048, 2048, device=cuda))
-    x = torch.randn(16, 2048, dtype=torch.bfloat16, device=cuda)
+    x = torch.randn(rows, 2048, dtype=torch.bfloat16, device=cuda)
     torch.cuda.reset_peak_memory_stats()
     out = nvfp4.linear(x, q)
-    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2048 * 2048 * 2
     assert all(torch.equal(nvfp4.linear(x, q), out) for _ in range(20))
 
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import cudaarch_nvfp4 as nvfp4
 import pytest
 import torch
-from cudaarch_nvfp4 import __main__ as self_test
-from cudaarch_nvfp4._operations import launch, tensor_cores
+from cudaarch_nvfp4._operations import launch, matmul, tensor_cores
+from cudaarch_nvfp4._self_test import products as self_test
 from nvfp4_emulation import emulated_scaled_mm
 from nvfp4_helpers import FORMATS, assert_same_bits, each_dtype, each_format, exact_values, hard_values
 from support import NeedsOtherHardware, python
@@ -36,7 +36,7 @@ def emulated(monkeypatch):
 @pytest.fixture
 def reference_kernels(monkeypatch, emulated):
     monkeypatch.setattr(launch, "scale_sums", nvfp4.reference.scale_sums)
-    monkeypatch.setattr(launch, "linear", nvfp4.reference.linear)
+    monkeypatch.setattr(matmul, "linear", nvfp4.reference.linear)
 
 
 @pytest.fixture
@@ -290,7 +290,7 @@ def test_a_wrong_product_is_refused_inside_a_capture_too(cuda):
 
 
 def test_the_self_test_passes_scaled_mm(fp4_gpu):
-    passed, detail = self_test._scaled_mm()
+    passed, detail = self_test.check_scaled_mm()
     assert passed and "96 products" in detail, detail
 
 
@@ -308,5 +308,5 @@ MISTAKES = {
 def test_the_self_test_notices_a_mistake_in_one_case(fp4_gpu, monkeypatch, name, case):
     right = getattr(nvfp4, name)
     monkeypatch.setattr(self_test, name, lambda *given: MISTAKES[case](right(*given), *given[:3]))
-    passed, detail = self_test._CHECKS[name]()
+    passed, detail = getattr(self_test, f"check_{name}")()
     assert not passed and case in detail

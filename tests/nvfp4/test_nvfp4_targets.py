@@ -86,7 +86,7 @@ def test_the_other_targets_have_it_where_the_registry_says(tmp_path, cuda_releas
     """The bundled library prefers fp4 and so never gets these targets. This one prefers nothing."""
     every = ca.load_registry().code_targets(cuda_release)
     targets = [target for target in every if target.suffix == suffix and target not in usual_targets]
-    files = {f"csrc/{path.name}": path.read_text() for path in SOURCES.iterdir()}
+    files = {f"csrc/{path.name}": path.read_text() for path in SOURCES.glob("*.cu*")}
     sources = '["csrc/*quantize.cu"]'
     folder = project(tmp_path / "demo", library('binding = "device"\nprefers = []', sources=sources), files)
     check_instructions(built_site(folder, ";".join(f"{t.capability}{suffix}" for t in targets)), targets)

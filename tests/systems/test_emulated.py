@@ -35,8 +35,10 @@ assert spec.origin.startswith(sys.prefix), spec.origin
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 from cudaarch_nvfp4._cudaarch import Platform
 from cudaarch_nvfp4._operations.launch_plans import *
+from cudaarch_nvfp4._products import choice, device, launches, plan
 
-def launch_each(plans, stream):
+def launch_each(index, stream):
+    plans, gpu = LaunchPlans(index), device.Device(index)
     # Every address needs more than the 32 bits that a C long has on Windows.
     a, b, c, d, e, f = (0x7F00_8000_0000 + 256 * each for each in range(6))
     weights = Matrix(4096, 4096, True, True)
@@ -44,11 +46,12 @@ def launch_each(plans, stream):
     plans.quantize(BFLOAT16, Matrix(128, 4096), False, "find")(stream, a, b, c, d)
     plans.quantize(FLOAT32, weights, True, "find")(stream, a, b, c, d)
     plans.dequantize(BFLOAT16, weights)(stream, a, b, c, d)
-    plans.linear(BFLOAT16, 16, weights)(stream, a, b, None, d, e, f)
+    chosen = choice.choose(gpu, plan.Product("BFloat16", 64, weights._replace(rows=256)))
+    launches.prepare(gpu, chosen).launch(stream, a, b, 0, d, e, f, 0, 0)
     plans.scale_sums(FLOAT16, Matrix(128, 4096), 4090)(stream, a, b, c, d, e)
 
-launch_each(LaunchPlans(0), 0)
-thread = threading.Thread(target=launch_each, args=(LaunchPlans(1), 0x5500_8000_0001))
+launch_each(0, 0)
+thread = threading.Thread(target=launch_each, args=(1, 0x5500_8000_0001))
 thread.start()
 thread.join()
 print(Platform.current())

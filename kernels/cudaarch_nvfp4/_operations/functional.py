@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import _checks, reference
+from .._experts import QuantizedExperts
 from .._format import Layout
 from .._tensor import QuantizedTensor, check_format
 from .._torch_private import can_skip_dispatcher
-from . import launch, operators, tensor_cores
+from . import launch, matmul, operators, tensor_cores
 from .repeats import Repeats
 
 _quantizers: Repeats[launch.Quantizer] = Repeats()
@@ -87,6 +88,14 @@ def quantize(
     return operators.unflatten(data, scales, scale, hi_first, swizzled)
 
 
+def quantize_experts(weights: Tensor) -> QuantizedExperts:
+    """Convert weights of shape `[experts, N, K]` to NVFP4, with a global scale for each expert."""
+    _checks.check_values(weights)
+    if weights.ndim != 3:
+        raise ValueError(f"the weights of experts must be [experts, N, K], not {tuple(weights.shape)}")
+    return QuantizedExperts.stack(quantize(each) for each in weights.detach())
+
+
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """Return the values of `q`, rounded to `dtype` and clamped to its finite range."""
     _checks.check_quantized("q", q)
@@ -97,22 +106,47 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tenso
     return launch.dequantize(q, dtype) if q.data.is_cuda else reference.dequantize(q, dtype)
 
 
-def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `x @ dequantize(q).T + bias` in the type of `x`, with float32 sums. `x` is not quantized."""
-    _checks.check_values(x)
-    _checks.check_quantized("q", q)
-    _checks.check_product(x, q, bias)
+def _in_result_type(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     kind = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
         x = x.to(torch.get_autocast_dtype(kind))
         bias = None if bias is None else bias.to(x.dtype)
     _checks.check_bias_dtype(bias, x.dtype)
+    return x, bias
+
+
+def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `x @ dequantize(q).T + bias` in the type of `x`, with float32 sums. `x` is not quantized."""
+    _checks.check_values(x)
+    _checks.check_quantized("q", q)
+    _checks.check_product(x, q, bias)
+    x, bias = _in_result_type(x, bias)
     if not can_skip_dispatcher(
         x, x.requires_grad or q.requires_grad or (bias is not None and bias.requires_grad)
     ):
         out: Tensor = operators.linear(x, bias, *operators.flatten(q))
         return out
-    return launch.linear(x, q, bias) if x.is_cuda else reference.linear(x, q, bias)
+    return matmul.linear(x, q, bias) if x.is_cuda else reference.linear(x, q, bias)
+
+
+def routed_linear(x: Tensor, experts: QuantizedExperts, ids: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Apply `linear` to each token with each of its experts. The result is `[..., k, N]` for ids `[..., k]`.
+
+    `x` is `[..., K]`, or `[..., k, K]` with an input for each id. An id outside the stack gives zeros.
+
+    >>> experts = quantize_experts(torch.tensor([1.0, 2.0, 3.0]).view(3, 1, 1).repeat(1, 1, 16))
+    >>> routed_linear(torch.ones(2, 16), experts, torch.tensor([[2, 0], [1, -1]])).round().tolist()
+    [[[48.0], [16.0]], [[32.0], [0.0]]]
+    """
+    _checks.check_values(x)
+    _checks.check_routed_product(x, experts, ids, bias)
+    x, bias = _in_result_type(x, bias)
+    if not can_skip_dispatcher(x, x.requires_grad or (bias is not None and bias.requires_grad)):
+        scales = experts.scales.view(torch.uint8)
+        out: Tensor = operators.routed_linear(x, bias, ids, experts.data, scales, experts.global_scale)
+        return out
+    product = matmul.routed_linear if x.is_cuda else reference.routed_linear
+    return product(x, experts, ids, bias)
 
 
 def scaled_mm(

@@ -18,14 +18,15 @@ from torch import Tensor, float32
 
 from .. import _checks, _torch_private
 from .._format import Layout, data_shape, scales_shape
+from .._format.matrix import Matrix
 from .._tensor import QuantizedTensor, assemble
 from .._torch_private import Sizes
-from .launch_plans import BFLOAT16, FLOAT16, FLOAT32, LaunchPlans, Matrix, ScaleSource
+from .launch_plans import BFLOAT16, FLOAT16, FLOAT32, LaunchPlans, ScaleSource
 
-_VALUE_TYPES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
+VALUE_TYPES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
 # This is CU_STREAM_CAPTURE_MODE_RELAXED.
 _RELAXED_CAPTURE = 2
-_PLANS_KEPT = 4096
+PLANS_KEPT = 4096
 
 # These are the sizes, strides and type of a tensor to allocate.
 TensorSpec = tuple[Sizes, Sizes, torch.dtype]
@@ -35,17 +36,17 @@ Quantizer = Callable[[Tensor, Any], QuantizedTensor]
 plans_for = cache(LaunchPlans)
 
 
-def _contiguous_spec(sizes: Sizes, dtype: torch.dtype) -> TensorSpec:
+def contiguous_spec(sizes: Sizes, dtype: torch.dtype) -> TensorSpec:
     strides = tuple(math.prod(max(size, 1) for size in sizes[after + 1 :]) for after in range(len(sizes)))
     return sizes, strides, dtype
 
 
-def _matrix(shape: Sizes, hi_first: bool, layout: Layout) -> Matrix:
+def matrix_of(shape: Sizes, hi_first: bool, layout: Layout) -> Matrix:
     return Matrix(math.prod(shape[:-1]), shape[-1], hi_first, layout == "swizzled")
 
 
 @cache
-def _allocator(device: int) -> Callable[[Sizes, Sizes, torch.dtype], Tensor]:
+def allocator(device: int) -> Callable[[Sizes, Sizes, torch.dtype], Tensor]:
     """The fast allocator uses the current GPU, which needs no check if there is no other."""
     on_current_gpu, current_gpu = _torch_private.empty_strided_cuda, _torch_private.current_device_index
 
@@ -82,9 +83,9 @@ def converts_in_hardware() -> bool:
     return bool(answer)
 
 
-@lru_cache(_PLANS_KEPT)
+@lru_cache(PLANS_KEPT)
 def _plan_global_scale(device: int, count: int, dtype: torch.dtype) -> Launch:
-    return plans_for(device).global_scale(_VALUE_TYPES[dtype], count)
+    return plans_for(device).global_scale(VALUE_TYPES[dtype], count)
 
 
 def global_scale(x: Tensor) -> Tensor:
@@ -93,12 +94,12 @@ def global_scale(x: Tensor) -> Tensor:
         x = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).contiguous()
     device = x.get_device()
     launch = _plan_global_scale(device, x.numel(), x.dtype)
-    scale = _allocator(device)((), (), float32)
+    scale = allocator(device)((), (), float32)
     launch(_torch_private.current_raw_stream(device), x.data_ptr(), scale.data_ptr())
     return scale
 
 
-@lru_cache(_PLANS_KEPT)
+@lru_cache(PLANS_KEPT)
 def quantizer(
     device: int,
     shape: Sizes,
@@ -122,13 +123,13 @@ def quantizer(
     reads_scale, takes_scale = issubclass(scale_type, Tensor), scale_type is float
     source: ScaleSource = "read" if reads_scale else "given" if takes_scale else "find"
     launch = plans_for(device).quantize(
-        _VALUE_TYPES[dtype], _matrix(shape, hi_first, layout), is_transposed, source
+        VALUE_TYPES[dtype], matrix_of(shape, hi_first, layout), is_transposed, source
     )
-    data_sizes, data_strides, data_type = _contiguous_spec(data_shape(shape), torch.uint8)
-    scales_sizes, scales_strides, scales_type = _contiguous_spec(
+    data_sizes, data_strides, data_type = contiguous_spec(data_shape(shape), torch.uint8)
+    scales_sizes, scales_strides, scales_type = contiguous_spec(
         scales_shape(shape, layout), torch.float8_e4m3fn
     )
-    empty, current_stream = _allocator(device), _torch_private.current_raw_stream
+    empty, current_stream = allocator(device), _torch_private.current_raw_stream
 
     def quantize(x: Tensor, scale: Any) -> QuantizedTensor:
         data = empty(data_sizes, data_strides, data_type)
@@ -148,57 +149,28 @@ def quantize(x: Tensor, scale: Tensor, hi_first: bool, layout: Layout) -> Quanti
     return quantizer(x.get_device(), x.shape, x.dtype, x.is_contiguous(), hi_first, layout, Tensor)(x, scale)
 
 
-@lru_cache(_PLANS_KEPT)
+@lru_cache(PLANS_KEPT)
 def _plan_dequantize(
     device: int, packed: Sizes, hi_first: bool, layout: Layout, dtype: torch.dtype
 ) -> tuple[Launch, TensorSpec]:
     shape = (*packed[:-1], packed[-1] * 2)
-    launch = plans_for(device).dequantize(_VALUE_TYPES[dtype], _matrix(shape, hi_first, layout))
-    return launch, _contiguous_spec(shape, dtype)
+    launch = plans_for(device).dequantize(VALUE_TYPES[dtype], matrix_of(shape, hi_first, layout))
+    return launch, contiguous_spec(shape, dtype)
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     data = aligned(q.data)
     device = data.get_device()
     launch, spec = _plan_dequantize(device, data.shape, q.hi_first, q.layout, dtype)
-    out, stream = _allocator(device)(*spec), _torch_private.current_raw_stream(device)
+    out, stream = allocator(device)(*spec), _torch_private.current_raw_stream(device)
     launch(stream, out.data_ptr(), data.data_ptr(), q.scales.data_ptr(), q.global_scale.data_ptr())
     return out
 
 
-@lru_cache(_PLANS_KEPT)
-def _plan_linear(
-    device: int, shape: Sizes, dtype: torch.dtype, rows: int, hi_first: bool, layout: Layout
-) -> tuple[Launch | None, TensorSpec]:
-    weights = _matrix((rows, shape[-1]), hi_first, layout)
-    launch = plans_for(device).linear(_VALUE_TYPES[dtype], math.prod(shape[:-1]), weights)
-    return launch, _contiguous_spec((*shape[:-1], rows), dtype)
-
-
-def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None) -> Tensor:
-    device = x.get_device()
-    launch, spec = _plan_linear(device, x.shape, x.dtype, q.data.shape[0], q.hi_first, q.layout)
-    if launch is None:
-        return torch.nn.functional.linear(x, dequantize(q, x.dtype), bias)
-    x, data, scales = aligned(x.contiguous()), aligned(q.data), aligned(q.scales)
-    bias = None if bias is None else bias.contiguous()
-    out = _allocator(device)(*spec)
-    launch(
-        _torch_private.current_raw_stream(device),
-        out.data_ptr(),
-        x.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        data.data_ptr(),
-        scales.data_ptr(),
-        q.global_scale.data_ptr(),
-    )
-    return out
-
-
-@lru_cache(_PLANS_KEPT)
+@lru_cache(PLANS_KEPT)
 def _plan_scale_sums(device: int, padded: Sizes, cols: int, dtype: torch.dtype) -> tuple[Launch, TensorSpec]:
-    launch = plans_for(device).scale_sums(_VALUE_TYPES[dtype], Matrix(padded[0], padded[1]), cols)
-    return launch, _contiguous_spec((padded[0], cols), dtype)
+    launch = plans_for(device).scale_sums(VALUE_TYPES[dtype], Matrix(padded[0], padded[1]), cols)
+    return launch, contiguous_spec((padded[0], cols), dtype)
 
 
 def scale_sums(
@@ -208,7 +180,7 @@ def scale_sums(
     device = sums.get_device()
     launch, spec = _plan_scale_sums(device, sums.shape, cols, dtype)
     sums, bias = aligned(sums.contiguous()), None if bias is None else aligned(bias.contiguous())
-    out = _allocator(device)(*spec)
+    out = allocator(device)(*spec)
     launch(
         _torch_private.current_raw_stream(device),
         out.data_ptr(),

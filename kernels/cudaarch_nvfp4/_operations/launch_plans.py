@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import ctypes
 import re
-import struct
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from .._format import BLOCK, TILE_COLS, TILE_ROWS
+from .._format import BLOCK, TILE_ROWS
+from .._format.matrix import Matrix, ceil_div
 
 if TYPE_CHECKING:
     from .._cudaarch import DeviceLibrary, Launch
@@ -33,8 +33,6 @@ _COOPERATING_PER_MULTIPROCESSOR = 2
 _MULTIPROCESSORS, _CAN_COOPERATE = 16, 95
 # This is CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE.
 _TOO_LARGE_TO_COOPERATE = 720
-_LAYOUT = struct.Struct("<5Q2?6x")
-_ANY = 1 << 31
 
 
 class ValueType(NamedTuple):
@@ -46,82 +44,13 @@ class ValueType(NamedTuple):
 BFLOAT16, FLOAT16, FLOAT32 = ValueType("BFloat16", 2), ValueType("Float16", 2), ValueType("Float32", 4)
 
 
-class Matrix(NamedTuple):
-    """The shape and format of quantized values. `cols` counts values."""
-
-    rows: int
-    cols: int
-    hi_first: bool = False
-    swizzled: bool = False
-
-    @property
-    def blocks(self) -> int:
-        return self.rows * self.cols // BLOCK
-
-    @property
-    def tiles_across(self) -> int:
-        return _ceil_div(self.cols, BLOCK * TILE_COLS)
-
-    @property
-    def layout(self) -> bytes:
-        """This is the struct `Layout` of layout.cuh."""
-        across = self.cols // BLOCK
-        reciprocal = ((1 << 64) - 1) // across if across else 0
-        sizes = self.rows, across, self.blocks, self.tiles_across, reciprocal
-        return _LAYOUT.pack(*sizes, self.hi_first, self.swizzled)
-
-
-class Shape(NamedTuple):
-    """These are the arguments of the template `Shape` in linear.cu, which explains them."""
-
-    tiles: int
-    batch_tiles: int
-    warps: int
-    stages: int
-    min_blocks_per_sm: int
-
-
-class _LinearChoice(NamedTuple):
-    batches: range
-    most_thread_blocks_per_sm: int
-    shape: Shape
-
-
-# A partly filled last wave of thread blocks takes as long as a full one. So the first choice wins whose whole
-# grid is resident at once. For each range of batches, the tiles grow and the warps get fewer.
-_LINEAR_CHOICES = (
-    _LinearChoice(range(9), 2, Shape(1, 1, 8, 2, 3)),
-    _LinearChoice(range(9), 6, Shape(1, 1, 4, 2, 6)),
-    _LinearChoice(range(9), 5, Shape(2, 1, 4, 1, 5)),
-    _LinearChoice(range(9), _ANY, Shape(1, 1, 4, 2, 6)),
-    _LinearChoice(range(9, _ANY), 1, Shape(1, 2, 8, 2, 2)),
-    _LinearChoice(range(9, _ANY), 1, Shape(2, 2, 8, 2, 2)),
-    _LinearChoice(range(9, _ANY), 3, Shape(2, 2, 4, 2, 4)),
-    _LinearChoice(range(9, 17), 4, Shape(2, 2, 4, 1, 4)),
-    _LinearChoice(range(9, 17), 3, Shape(4, 2, 4, 1, 3)),
-    _LinearChoice(range(9, 17), _ANY, Shape(2, 2, 4, 2, 4)),
-    _LinearChoice(range(17, _ANY), 3, Shape(2, 4, 4, 1, 3)),
-    _LinearChoice(range(17, _ANY), _ANY, Shape(4, 4, 4, 1, 2)),
-)
-
-
-def _ceil_div(count: int, each: int) -> int:
-    return -(-count // each)
-
-
-def _prefers_fused_kernel(batch: int, cols: int) -> bool:
-    """With few rows, decoding the weights inside the product beats dequantizing them for cuBLAS."""
-    return batch <= 32 or (batch <= 128 and batch * 8 <= cols)
-
-
 class LaunchPlans:
     """The launches for one GPU. Making this raises the loader's error if the wheel has no code for it."""
 
     def __init__(self, device: int) -> None:
-        from .._cudaarch import gpu, load
+        from .._cudaarch import load
 
         self._library: DeviceLibrary = load("_kernels", device=device)
-        self._shared_memory = gpu(device).shared_memory_per_block
         self._multiprocessors = self._library.device_attribute(_MULTIPROCESSORS)
         self._can_cooperate = self._library.device_attribute(_CAN_COOPERATE)
 
@@ -135,7 +64,7 @@ class LaunchPlans:
         threads, size = self._threads(kernel), count * values.size
         if size <= _SMALL_TENSOR_BYTES:
             return self._library[kernel].prepare(1, threads, last_arguments=[count])
-        grid = min(_ceil_div(size, threads * loads * _VECTOR_BYTES), _MOST_SEARCHING_THREAD_BLOCKS)
+        grid = min(ceil_div(size, threads * loads * _VECTOR_BYTES), _MOST_SEARCHING_THREAD_BLOCKS)
         clear = self._library["clear"].prepare(1, 1)
         search = self._library[kernel].prepare(grid, threads, last_arguments=[count])
 
@@ -153,9 +82,9 @@ class LaunchPlans:
         kernel = f"quantize<{values.name}, {'ColumnWalk' if is_transposed else f'RowWalk<{per_thread}>'}>"
         threads = self._threads(kernel)
         if is_transposed:
-            grid = _ceil_div(matrix.rows, _WARP) * _ceil_div(matrix.cols // BLOCK, threads // _WARP)
+            grid = ceil_div(matrix.rows, _WARP) * ceil_div(matrix.cols // BLOCK, threads // _WARP)
         else:
-            grid = _ceil_div(matrix.blocks, threads * per_thread)
+            grid = ceil_div(matrix.blocks, threads * per_thread)
         padding = _padding_thread_blocks(matrix, threads)
         constants = [0.0, matrix.layout, padding, source == "read", source == "find"]
         # An empty tensor still has a scale to write.
@@ -167,34 +96,14 @@ class LaunchPlans:
         """Return `launch(stream, out, data, scales, global_scale)`."""
         kernel, per_thread = self._numbered_kernels[f"dequantize<{values.name}"]
         threads, vectors = self._threads(kernel), matrix.rows * matrix.cols * values.size // _VECTOR_BYTES
-        grid = _ceil_div(vectors, threads * per_thread)
+        grid = ceil_div(vectors, threads * per_thread)
         return self._library[kernel].prepare(grid, threads, last_arguments=[matrix.layout])
-
-    def linear(self, values: ValueType, batch: int, weights: Matrix) -> Launch | None:
-        """Return `launch(stream, out, x, bias, data, scales, global_scale)`, or None if cuBLAS must."""
-        col_multiple = 32 if weights.swizzled else 64
-        fits = weights.cols % col_multiple == 0 and max(weights.rows, weights.cols) < _ANY
-        if not (fits and _prefers_fused_kernel(batch, weights.cols)):
-            return None
-        tiles = _ceil_div(weights.rows, TILE_ROWS) * TILE_ROWS // 16
-        for batches, most_per_sm, shape in _LINEAR_CHOICES:
-            grid = tiles // shape.tiles * _ceil_div(batch, 8 * shape.batch_tiles)
-            if batch not in batches or grid > most_per_sm * self._multiprocessors:
-                continue
-            # There is no such kernel for float32, nor in code for a GPU without bf16.
-            found = self._numbered_kernels.get(f"linear<{values.name}, Shape<{', '.join(map(str, shape))}>")
-            if found and found[1] <= self._shared_memory:
-                constants = [batch, weights.rows, weights.cols, weights.layout]
-                return self._library[found[0]].prepare(
-                    grid, self._threads(found[0]), shared_memory=found[1], last_arguments=constants
-                )
-        return None
 
     def scale_sums(self, values: ValueType, padded: Matrix, cols: int) -> Launch:
         """Return `launch(stream, out, sums, bias, scale_a, scale_b)`. `padded` is the shape of the sums."""
         kernel = f"scale_sums<{values.name}>"
         threads = self._threads(kernel)
-        grid = _ceil_div(padded.rows * padded.cols * values.size, threads * _VECTOR_BYTES)
+        grid = ceil_div(padded.rows * padded.cols * values.size, threads * _VECTOR_BYTES)
         return self._library[kernel].prepare(grid, threads, last_arguments=[cols, padded.layout])
 
     def _find_scale_and_quantize(self, values: ValueType, matrix: Matrix, is_transposed: bool) -> Launch:
@@ -234,7 +143,7 @@ class LaunchPlans:
         for per_thread in (1, 4):
             kernel = f"find_scale_and_quantize<{values.name}, RowWalk<{per_thread}>>"
             threads = self._threads(kernel)
-            grid = _ceil_div(matrix.blocks, threads * per_thread)
+            grid = ceil_div(matrix.blocks, threads * per_thread)
             if self._can_cooperate and grid <= _COOPERATING_PER_MULTIPROCESSOR * self._multiprocessors:
                 constants = [matrix.layout, _padding_thread_blocks(matrix, threads)]
                 return self._library[kernel].prepare(
@@ -260,4 +169,4 @@ class LaunchPlans:
 def _padding_thread_blocks(matrix: Matrix, threads: int) -> int:
     """Swizzled scales have rows of padding. One thread clears each tile's part of such a row."""
     is_padded = matrix.swizzled and matrix.rows % TILE_ROWS
-    return _ceil_div(matrix.tiles_across * TILE_ROWS, threads) if is_padded else 0
+    return ceil_div(matrix.tiles_across * TILE_ROWS, threads) if is_padded else 0

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import _checks, reference
+from .._experts import QuantizedExperts
 from .._format import Layout, data_shape, scales_shape
 from .._tensor import QuantizedTensor
-from . import launch, tensor_cores
+from . import launch, matmul, tensor_cores
 
 # Several wheels may bundle this package, so each copy registers its operators under its own name.
 NAMESPACE = _checks.PACKAGE.replace(".", "__")
@@ -81,12 +82,29 @@ def linear(
     _checks.check_values(x)
     _checks.check_product(x, q, bias)
     _checks.check_bias_dtype(bias, x.dtype)
-    return (launch.linear(x, q, bias) if x.is_cuda else reference.linear(x, q, bias)).contiguous()
+    return (matmul.linear(x, q, bias) if x.is_cuda else reference.linear(x, q, bias)).contiguous()
 
 
 @linear.register_fake
 def _(x: Tensor, bias: Tensor | None, data: Tensor, *rest: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], data.shape[0]))
+
+
+@torch.library.custom_op(f"{NAMESPACE}::routed_linear", mutates_args=(), device_types=_DEVICES)
+def routed_linear(
+    x: Tensor, bias: Tensor | None, ids: Tensor, data: Tensor, scales: Tensor, g: Tensor
+) -> Tensor:
+    experts = QuantizedExperts(data, scales.view(torch.float8_e4m3fn), g)
+    _checks.check_values(x)
+    _checks.check_routed_product(x, experts, ids, bias)
+    _checks.check_bias_dtype(bias, x.dtype)
+    product = matmul.routed_linear if x.is_cuda else reference.routed_linear
+    return product(x, experts, ids, bias)
+
+
+@routed_linear.register_fake
+def _(x: Tensor, bias: Tensor | None, ids: Tensor, data: Tensor, *rest: object) -> Tensor:
+    return x.new_empty((*ids.shape, data.shape[1]))
 
 
 @torch.library.custom_op(f"{NAMESPACE}::scaled_mm", mutates_args=(), device_types=_DEVICES)
@@ -134,7 +152,7 @@ def _(g: Tensor, x: Tensor) -> Tensor:
 @torch.library.custom_op(f"{NAMESPACE}::refuse_gradient", mutates_args=())
 def _refuse_gradient(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     raise RuntimeError(
-        "NVFP4 has no gradient through quantization or scaled_mm: "
+        "NVFP4 has no gradient through quantization, routed_linear or scaled_mm: "
         "quantize x.detach(), or under torch.no_grad(). Only linear has one, for its x and bias"
     )
 
@@ -169,5 +187,5 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 linear.register_autograd(_linear_backward, setup_context=_save_weights)
-for _operator in (global_scale, link_to_input, dequantize, scaled_mm):
+for _operator in (global_scale, link_to_input, dequantize, routed_linear, scaled_mm):
     _operator.register_autograd(_refusals, setup_context=_save_input_types)

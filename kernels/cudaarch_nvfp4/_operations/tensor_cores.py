@@ -18,7 +18,7 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 from .. import reference
 from .._tensor import QuantizedTensor
-from . import launch
+from . import launch, matmul
 
 # These are the registry's names for the two kinds of FP4 tensor core.
 _FEATURES = ("fp4-mma", "tcgen05")
@@ -142,7 +142,7 @@ def _agrees_with_linear(device: torch.device) -> bool:
     a = reference.quantize(x, x.new_tensor(2.0**-9))
     b = reference.quantize(weight, reference.global_scale(weight)).to(device)
     bias = bias.half().to(device)
-    expected = launch.linear(reference.dequantize(a, torch.float16).to(device), b, bias).cpu().float()
+    expected = matmul.linear(reference.dequantize(a, torch.float16).to(device), b, bias).cpu().float()
     actual = multiply(a.to(device), b, bias, torch.float16).cpu().float()
     # The two add their terms in different orders, so they may round to neighbouring values.
     return bool((actual - expected).abs().max() <= 2 * torch.finfo(torch.float16).eps * expected.abs().max())

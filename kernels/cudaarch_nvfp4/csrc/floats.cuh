@@ -99,12 +99,18 @@ __device__ __forceinline__ uint32_t encode_e4m3(float value) {
 #endif
 }
 
+#if CUDAARCH_HAS_FP8
+__device__ __forceinline__ uint32_t e4m3_to_halves(uint16_t pair) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+#endif
+
 // Decodes byte `i` of a pair of scales.
 __device__ __forceinline__ float decode_e4m3(uint16_t pair, int i) {
 #if CUDAARCH_HAS_FP8
-  uint32_t halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-  return Float16::unpack(halves, i);
+  return Float16::unpack(e4m3_to_halves(pair), i);
 #else
   const int32_t top = static_cast<uint32_t>(pair) << (24 - 8 * i);
   const float value = exact::multiply(__uint_as_float((top >> 4) & 0x87F00000u), 0x1p120f);

@@ -1,11 +1,11 @@
-// Wraps the tensor-core and cp.async instructions that linear.cu uses. They need the `bf16` feature.
+// Wraps the tensor-core and cp.async instructions of the product kernels. They need the `bf16` feature.
 #pragma once
 
 #include <stdint.h>
 
 #include <type_traits>
 
-#include "floats.cuh"
+#include "../floats.cuh"
 
 namespace nvfp4 {
 
@@ -56,6 +56,30 @@ __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint3
   return a;
 }
 
+// __byte_perm would first mask a selector that is not a constant.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
+  return a;
+}
+
+// Returns its argument, which then stays in a register. ptxas would otherwise work out cheap values again in
+// every turn of a loop, but it cannot see through a shuffle.
+__device__ __forceinline__ uint32_t computed_once(uint32_t value) {
+  return __shfl_sync(~0u, value, threadIdx.x % 32);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// Returns the kernel's dynamic shared memory. Without the shuffle, ptxas reads its address from a slow
+// special register in every turn of a loop.
+template <class Memory>
+__device__ __forceinline__ Memory& shared_memory() {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  return *static_cast<Memory*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared), 0)));
+}
+
 // Starts a 16-byte copy to shared memory. If `present` is false, it writes zeros and reads nothing.
 __device__ __forceinline__ void copy_vector(uint32_t target, const void* source, bool present) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
@@ -63,8 +87,9 @@ __device__ __forceinline__ void copy_vector(uint32_t target, const void* source,
                : "memory");
 }
 
-__device__ __forceinline__ void copy_word(uint32_t target, const void* source, bool present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(present ? 4 : 0)
+// Starts a copy of up to four bytes, which it pads with zeros to a word.
+__device__ __forceinline__ void copy_word(uint32_t target, const void* source, uint32_t bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes)
                : "memory");
 }
 

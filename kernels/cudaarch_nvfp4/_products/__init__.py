@@ -1,0 +1,1 @@
+"""Choose and launch the kernel for a product of tokens and packed weights. Nothing here needs torch."""
