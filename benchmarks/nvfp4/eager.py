@@ -1,4 +1,4 @@
-"""Wall time of one call from Python on tensors so small that the GPU is always waiting."""
+"""Wall time of one conversion from Python on tensors so small that the GPU is always waiting."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from common import heading, host_microseconds, table_row
 @torch.no_grad()
 def main() -> None:
     x = torch.randn(128, 4096, dtype=torch.bfloat16, device="cuda")
-    wide = torch.nn.Linear(512, 512, dtype=torch.bfloat16, device="cuda")
-    narrow, row = nvfp4.Linear.from_linear(wide), x[:1, :512].clone()
-    g, q, weight, bias = nvfp4.global_scale(x), nvfp4.quantize(x), narrow.weight, wide.bias
+    g, q = nvfp4.global_scale(x), nvfp4.quantize(x)
     few, many = x[:4], x.repeat(16, 1)
     calls: dict[str, Callable[[], object]] = {
         "quantize(x, g)": lambda: nvfp4.quantize(x, g),
@@ -25,10 +23,7 @@ def main() -> None:
         "quantize(x), 2048 x 4096": lambda: nvfp4.quantize(many),
         "dequantize(q)": lambda: nvfp4.dequantize(q),
         "global_scale(x)": lambda: nvfp4.global_scale(x),
-        "linear(row, q, bias)": lambda: nvfp4.linear(row, weight, bias),
-        "nvfp4.Linear": lambda: narrow(row),
         "torch: x.clone()": x.clone,
-        "torch: nn.Linear": lambda: wide(row),
         "comfy-kitchen: quantize, g given": lambda: comfy.quantize_nvfp4(x, g),
         "comfy-kitchen: dequantize": lambda: comfy.dequantize_nvfp4(q.data, g, q.scales, hi_first=False),
     }

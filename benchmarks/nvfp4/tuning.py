@@ -17,7 +17,8 @@ from cudaarch_nvfp4._self_test.timing import copies_to_exceed_cache, gpu_microse
 from scipy.optimize import least_squares
 from shapes import TUNED, TUNED_MIXTURES
 
-BATCHES, TOKENS = (1, 12, 24, 48, 64, 96, 128, 192, 256, 384, 500, 1000), (1, 2, 4, 8, 16, 32, 64, 160, 400)
+BATCHES = (1, 12, 24, 48, 64, 80, 104, 128, 192, 256, 384, 500, 1000)
+TOKENS = (1, 2, 4, 8, 16, 32, 64, 160, 400, 1200)
 # A plan that is expected to take this much longer than the best of its kernel is not worth timing.
 HOPELESS = 1.3
 DEVICE = matmul.device_at(0)

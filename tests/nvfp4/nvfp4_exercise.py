@@ -9,7 +9,7 @@ from cudaarch_nvfp4._operations import launch
 from cudaarch_nvfp4._operations.launch_plans import BFLOAT16
 from cudaarch_nvfp4._products.plan import HOPPER
 from nvfp4_helpers import DTYPES, FORMATS
-from nvfp4_plans import dtype_of, each_launch, run_kernel
+from nvfp4_plans import dtype_of, each_launch, run_kernel, sortings_of
 
 for dtype, storage_format, offset in product(DTYPES, FORMATS[::3], (0, 1)):
     for rows, cols in [(1, 16), (129, 80), (300, 464), (1101, 1040)]:
@@ -29,23 +29,18 @@ for index, (device, kernel, splits) in enumerate(each_launch()):
     experts = nvfp4.quantize_experts(torch.randn(3, rows, cols).cuda())
     x, bias = (torch.randn(shape).to(dtype).cuda() for shape in ((kernel.tokens + 3, cols), (3, rows)))
     run_kernel(device, kernel, splits, x, experts[2].repack(layout=layout), bias[2]).cpu()
-    if kernel.family != HOPPER:
-        ids = torch.randint(-1, 3, (len(x), 2)).cuda()
-        run_kernel(device, kernel, splits, x[:5], experts, bias, ids[:5]).cpu()
-        run_kernel(device, kernel, splits, x, experts, bias, ids, sorts_routes=True).cpu()
+    for sorts_routes in sortings_of(kernel, splits):
+        ids = torch.randint(-1, 3, (len(x) if sorts_routes else 5, 2)).cuda()
+        run_kernel(device, kernel, splits, x[: len(ids)], experts, bias, ids, sorts_routes).cpu()
 
 # This has more tiles than the GPU has multiprocessors, so a thread block of hopper.cu takes several.
 q = nvfp4.quantize(torch.randn(30002, 288).cuda(), 0.01)
 nvfp4.linear(torch.randn(200, 288).bfloat16().cuda(), q).cpu()
 
+experts, ids = nvfp4.quantize_experts(torch.randn(3, 5, 48).cuda()), torch.randint(-1, 3, (7, 2)).int().cuda()
 for dtype in DTYPES:
-    experts, ids = (
-        nvfp4.quantize_experts(torch.randn(3, 5, 48).cuda()),
-        torch.randint(-1, 3, (7, 2)).int().cuda(),
-    )
-    nvfp4.routed_linear(
-        torch.randn(7, 48).to(dtype).cuda(), experts, ids, torch.randn(3, 5).to(dtype).cuda()
-    ).cpu()
+    x, bias = (torch.randn(shape).to(dtype).cuda() for shape in ((7, 48), (3, 5)))
+    nvfp4.routed_linear(x, experts, ids, bias).cpu()
 
 for dtype, (rows, cols) in product(DTYPES, [(1, 1), (3, 64), (37, 72), (70, 131)]):
     sums, bias = torch.randn(rows, cols + -cols % 64).cuda(), torch.randn(cols).to(dtype).cuda()

@@ -4,7 +4,7 @@ import copy
 
 import torch
 from cudaarch_nvfp4._operations import launch, matmul
-from cudaarch_nvfp4._products.plan import HOPPER, Plan, Product, Routing
+from cudaarch_nvfp4._products.plan import FEW_ROWS, HOPPER, Plan, Product, Routing
 
 
 def dtype_of(kernel):
@@ -21,6 +21,17 @@ def each_launch():
         yield device, kernel, 3
         if kernel.family != HOPPER:
             yield without_clusters, kernel, 3
+
+
+def sortings_of(kernel, splits):
+    """Return the values of `sorts_routes` with which a kernel takes experts."""
+    return (
+        [False, True]
+        if kernel.family == FEW_ROWS
+        else []
+        if kernel.family == HOPPER and splits > 1
+        else [True]
+    )
 
 
 def run_kernel(device, kernel, splits, x, weights, bias=None, ids=None, sorts_routes=False):

@@ -27,8 +27,18 @@ def product(batch, rows, cols, experts=0, values="BFloat16", swizzled=True):
 def launch(plan, stream=0):
     prepare(device, plan).launch(stream, *range(1024, 9 * 1024, 1024))
 """
-SHAPES = [(14336, 4096), (4096, 14336), (4096, 4096), (512, 3584), (5120, 5120), (28672, 8192), (12288, 3072)]
-BATCHES = [1, 8, 13, 17, 40, 64, 90, 128, 150, 192, 256, 320, 500, 1000]
+SHAPES = [
+    (14336, 4096),
+    (4096, 14336),
+    (4096, 4096),
+    (512, 3584),
+    (3072, 3072),
+    (8192, 2048),
+    (5120, 5120),
+    (28672, 8192),
+    (12288, 3072),
+]
+BATCHES = [1, 8, 13, 17, 40, 64, 80, 90, 100, 128, 150, 192, 256, 320, 500, 1000]
 EVERY_PRODUCT = f"""
 products = [product(batch, *shape) for shape in {SHAPES} for batch in {BATCHES}]
 for shape in [(1536, 2048), (2048, 768)]:
@@ -68,7 +78,7 @@ def planned(launches_on):
 
 def sizes_of(launch):
     names = ["batch", "rows", "cols", "splits", "split_cols", "batch_tiles", "row_tiles", "band_tiles"]
-    packed = launch["arguments"][3 if launch["family"] == "hopper" else 2]
+    packed = launch["arguments"][-2]
     return dict(zip(names, struct.unpack_from("<8I", packed, 48), strict=True))
 
 
@@ -168,13 +178,30 @@ def test_hopper_needs_swizzled_scales_and_even_rows(planned):
     assert found[0] and not any(found[1:])
     rows, tokens = map(int, re.findall(r"\b\d+", launch["name"])[:2])
     # The stand-in's maps hold the address, the sizes, the stride, the box and the swizzle.
-    x, codes = (struct.unpack_from("<7Q", each) for each in launch["arguments"][1:3])
+    x, codes = (struct.unpack_from("<7Q", each) for each in launch["arguments"][2:4])
     assert (x, codes) == ((2048, 8192, 128, 8192, 128, tokens, 3), (4096, 2048, 4096, 2048, 64, rows, 2))
+
+
+def test_hopper_reads_the_tokens_that_were_gathered_into_scratch_memory(planned):
+    script = """
+        plan = choose(device, product(32000, 1536, 2048, 128))
+        launch(plan)
+        print(prepare(device, plan).scratch_bytes)
+    """
+    scratch_bytes, (sort, gather, launch) = planned(script)
+    assert [each["family"] for each in (sort, gather, launch)] == ["sort_routes", "gather_tokens", "hopper"]
+    scratch, gathered, _, routes = struct.unpack(
+        "<4Q", b"".join([sort["arguments"][0], *gather["arguments"][:3]])
+    )
+    assert routes == scratch + 16 * sizes_of(launch)["batch_tiles"]
+    assert routes + 8 * 32000 <= gathered == scratch + scratch_bytes - 32000 * 2048 * 2
+    x, codes = (struct.unpack_from("<3Q", each) for each in launch["arguments"][2:4])
+    assert (x, codes) == ((gathered, 4096, 32000), (4096, 1024, 128 * 1536))
 
 
 @pytest.mark.parametrize("tokens", [64, 4000])
 def test_the_structs_are_packed_as_the_kernels_declare_them(planned, tmp_path, tokens):
-    _, (sort, launch) = planned(f"launch(choose(device, product({tokens} * 8, 1536, 2048, 128)))")
+    _, (sort, launch) = planned(f"launch(choose(device, product({tokens} * 8, 1536, 2048, 128)))", "12.0")
     source = """
         #include <cstdio>
         using std::min;

@@ -7,7 +7,7 @@ import pytest
 import torch
 from cudaarch_nvfp4._products.plan import FEW_ROWS, HOPPER, TILED
 from nvfp4_helpers import FORMATS, assert_same_bits, exact_values, relative_error
-from nvfp4_plans import dtype_of, each_launch, run_kernel
+from nvfp4_plans import dtype_of, each_launch, run_kernel, sortings_of
 from support import NeedsOtherHardware
 from torch.nn import functional
 
@@ -68,19 +68,23 @@ def test_nan_reaches_only_its_own_row_and_column(launches):
         assert torch.equal(actual.isnan().cpu(), expected), (kernel.name, splits)
 
 
-@pytest.mark.parametrize("launches", [FEW_ROWS, TILED], indirect=True)
-def test_routes_give_the_bits_of_the_dense_product(launches):
+@pytest.mark.parametrize(("rows", "tokens"), [(202, 90), (3002, 900)])
+def test_routes_give_the_bits_of_the_dense_product(launches, rows, tokens):
     experts = nvfp4.quantize_experts(
-        torch.randn(7, 203, 736, device="cuda") * torch.rand(7, 1, 1, device="cuda")
+        torch.randn(7, rows, 736, device="cuda") * torch.rand(7, 1, 1, device="cuda")
     )
     # One expert takes most routes, one takes none, and some routes go nowhere.
-    ids = torch.tensor([-1, 0, 2, 3, 4, 5, 6, 7, 2**32] + [3] * 9, device="cuda")[torch.randint(18, (90, 3))]
+    ids = torch.tensor([-1, 0, 2, 3, 4, 5, 6, 7, 2**32] + [3] * 9, device="cuda")[
+        torch.randint(18, (tokens, 3))
+    ]
     for device, kernel, splits in launches:
-        x, bias = (torch.randn(each, device="cuda").to(dtype_of(kernel)) for each in ((90, 736), (7, 203)))
+        x, bias = (
+            torch.randn(each, device="cuda").to(dtype_of(kernel)) for each in ((tokens, 736), (7, rows))
+        )
         dense = [run_kernel(device, kernel, splits, x, *each) for each in zip(experts, bias, strict=True)]
         every = torch.stack([*dense, torch.zeros_like(dense[0])], dim=1)
         expected = every.take_along_dim(torch.where((ids < 0) | (ids > 7), 7, ids)[..., None], dim=1)
-        for sorts_routes in (False, True):
+        for sorts_routes in sortings_of(kernel, splits):
             actual = run_kernel(device, kernel, splits, x, experts, bias, ids, sorts_routes)
             assert_same_bits(actual.view_as(expected), expected)
 

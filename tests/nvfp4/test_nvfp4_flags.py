@@ -29,7 +29,7 @@ def instructions(source, capability, *flags):
 @pytest.mark.parametrize(
     ("capability", "patterns"),
     [
-        ("7.5", ["*.cu", "products/[ap]*.cu"]),
+        ("7.5", ["*.cu", "products/[agps]*.cu"]),
         ("8.0", ["products/[ft]*.cu"]),
         ("9.0", ["products/hopper.cu"]),
         ("12.1", ["*.cu", "products/[!h]*.cu"]),

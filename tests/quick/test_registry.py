@@ -185,6 +185,7 @@ def test_an_overlay_of_format_1_still_opens():
         "shared-memory-per-block": 1000,
         "shared-memory-per-sm": 2000,
         "threads-per-sm": 512,
+        "bf16-multiplies-per-clock": None,
         "unknown-to-torch": False,
         "features": {"fp4": "f"},
         "runs": None,

@@ -8,7 +8,7 @@ from functools import lru_cache
 from .._format.matrix import ceil_div
 from . import costs
 from .device import Device
-from .plan import HOPPER, Kernel, Plan, Product
+from .plan import FEW_ROWS, HOPPER, Kernel, Plan, Product
 
 # A cluster of more than eight needs an opt-in that not every GPU grants, and seven pack badly into a GPC.
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
@@ -19,7 +19,7 @@ _MOST_SPLIT_WAVES = 3
 _MOST_SORTED_EXPERTS = 8192
 # The kernels count columns, blocks of weights and vectors of x in 32 bits.
 _MOST_COLS, _MOST_WEIGHTS, _MOST_VALUES = 1 << 24, 1 << 35, 1 << 34
-_MOST_THREAD_BLOCKS, _MOST_GRID_ROWS = (1 << 31) - 1, 65535
+_MOST_THREAD_BLOCKS, _MOST_GRID_ROWS, _MOST_MAP_ROWS = (1 << 31) - 1, 65535, 1 << 31
 
 
 def choose(device: Device, product: Product) -> Plan | None:
@@ -46,41 +46,40 @@ def estimate(device: Device, plan: Plan) -> float:
 
 def plans(device: Device, product: Product) -> Iterator[Plan]:
     """Yield each way to run a product that is right on this GPU, and that may be the fastest."""
-    routing = product.routing
-    sorting = (False, True) if routing and routing.experts <= _MOST_SORTED_EXPERTS else (False,)
     kernels = [each for each in device.kernels if _takes(each, product)]
     for kernel in kernels:
-        if any(
-            other.family == kernel.family and product.batch <= other.tokens < kernel.tokens
-            for other in kernels
-        ):
+        rivals = (other.tokens for other in kernels if other.family == kernel.family)
+        if any(product.batch <= tokens < kernel.tokens for tokens in rivals):
             continue
-        for sorts_routes in sorting:
-            for splits in _SPLITS:
-                plan = Plan(product, kernel, splits, sorts_routes)
-                resident = device.place(kernel, splits, plan.shares).resident
-                if splits > 1 and (
-                    plan.split_cols < _LEAST_SPLIT_COLS or plan.shares > _MOST_SPLIT_WAVES * resident
-                ):
-                    break
-                fits_grid = plan.shares <= _MOST_THREAD_BLOCKS and max(plan.grid[1:]) <= _MOST_GRID_ROWS
-                # Rounding up may leave the last split without a column.
-                if resident and fits_grid and (splits - 1) * plan.split_cols < product.weights.cols:
-                    yield plan
+        if not product.routing or kernel.family == FEW_ROWS:
+            yield from _with_each_split(device, Plan(product, kernel))
+        if product.routing and product.experts <= _MOST_SORTED_EXPERTS:
+            yield from _with_each_split(device, Plan(product, kernel, sorts_routes=True))
+
+
+def _with_each_split(device: Device, whole: Plan) -> Iterator[Plan]:
+    for splits in (1,) if whole.gathers_tokens else _SPLITS:
+        plan = whole._replace(splits=splits)
+        shares, cols = plan.shares, plan.split_cols
+        resident = device.place(plan.kernel, splits, shares).resident
+        if splits > 1 and (cols < _LEAST_SPLIT_COLS or shares > _MOST_SPLIT_WAVES * resident):
+            return
+        fits_grid = shares <= _MOST_THREAD_BLOCKS and max(plan.grid[1:]) <= _MOST_GRID_ROWS
+        # Rounding up may leave the last split without a column.
+        if resident and fits_grid and (splits - 1) * cols < plan.product.weights.cols:
+            yield plan
 
 
 def _takes(kernel: Kernel, product: Product) -> bool:
     """There are no kernels for float32, nor in code for a GPU without bf16."""
     rows, cols, _, swizzled = product.weights
+    if kernel.family == HOPPER and not (
+        swizzled and rows % 2 == 0 and product.experts * rows < _MOST_MAP_ROWS
+    ):
+        return False
     # Codes are copied 16 bytes at a time, and row-major scales 4 at a time.
     is_aligned = cols % (32 if swizzled else 64) == 0
     is_in_range = (
         cols < _MOST_COLS and 0 < rows * cols < _MOST_WEIGHTS and 0 < product.batch * cols < _MOST_VALUES
     )
-    suits_hopper = swizzled and rows % 2 == 0 and not product.routing
-    return (
-        kernel.values == product.values
-        and is_aligned
-        and is_in_range
-        and (kernel.family != HOPPER or suits_hopper)
-    )
+    return kernel.values == product.values and is_aligned and is_in_range

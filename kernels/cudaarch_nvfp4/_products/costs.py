@@ -7,6 +7,7 @@ warps leave exposed. The constants belong to the kernels, not to a GPU. benchmar
 from __future__ import annotations
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 from .._format.matrix import ceil_div
@@ -48,14 +49,16 @@ class Costs(NamedTuple):
 
 
 COSTS = {
-    FEW_ROWS: Costs(213, 7.34, 453, 0.0281, 4350, 138, 0.136, 1970, 0.816),
-    TILED: Costs(241, 7.38, 693, 0.001, 4920, 522, 0.216, 1630, 0.0431),
-    HOPPER: Costs(376, 1.74, 443, 0.0183, 4770, 180, 0.001, 1170, 0.329),
+    FEW_ROWS: Costs(201.0, 7.49, 519.0, 0.0293, 4110.0, 223.0, 0.184, 1860.0, 0.852),
+    HOPPER: Costs(368.0, 1.79, 456.0, 0.0182, 4760.0, 194.0, 0.001, 1170.0, 0.327),
+    TILED: Costs(231.0, 7.4, 525.0, 0.001, 4630.0, 636.0, 0.24, 1520.0, 0.0462),
 }
-# Sorting routes and adding up splits without clusters each take a launch of their own.
-_SORT, _ADD_SPLITS = 7000, 3000
-# Unsorted routes to the same expert run apart, and this share of them finds its weights gone from L2.
-_READ_AGAIN = 0.5
+# Sorting routes, gathering their tokens and adding up splits without clusters each take a launch.
+_SORT, _SORT_PER_ROUTE, _GATHER, _ADD_SPLITS = 7000, 1, 3000, 3000
+# This many routes find those that share their expert without being sorted. See `follow_ids` in tile.cuh.
+_ROUTES_TOGETHER = 64
+# Each piece of a row that a thread block reads at a time costs the memory as much as this many more columns.
+_COLS_PER_PIECE = 12
 
 
 def _slowest(*times: float) -> float:
@@ -63,24 +66,27 @@ def _slowest(*times: float) -> float:
     return math.pow(sum(each**4 for each in times), 1 / 4)
 
 
-def _used_experts(product: Product) -> float:
-    """Return how many matrices are read, if routes are random."""
-    experts = product.routing.experts if product.routing else 1
-    return experts * (1 - (1 - 1 / experts) ** product.batch)
+def _matrices_read(plan: Plan) -> float:
+    """Assume that routes are random."""
+    experts, batch = plan.product.experts, plan.product.batch
+    together = min(batch, _ROUTES_TOGETHER) if plan.product.routing and not plan.sorts_routes else batch
+    return batch / together * experts * (1 - math.pow(1 - 1 / experts, together))
 
 
 def _busy_batch_tiles(plan: Plan) -> int:
-    if not plan.sorts_routes:
+    if not plan.product.routing:
         return plan.batch_tiles
-    # An expert's routes scatter around their mean by its root, and its last group is half empty on average.
-    used, tokens = _used_experts(plan.product), plan.kernel.tokens
-    mean = plan.product.batch / used
-    spills = min(max((mean + 2 * mean**0.5 - tokens) / (4 * mean**0.5), 0), 1)
-    return round(used * max(1 + spills, mean / tokens + 0.5 if mean > tokens else 0))
+    # The number of routes to an expert scatters around its mean, by about its root.
+    matrices, tokens = _matrices_read(plan), plan.kernel.tokens
+    mean = plan.product.batch / matrices
+    routes = NormalDist(mean, math.sqrt(max(mean - 1, 0.01)))
+    if mean > 4 * tokens:
+        return round(matrices * (mean / tokens + 0.5))
+    return round(matrices * (1 + sum(1 - routes.cdf(full * tokens + 0.5) for full in range(1, 6))))
 
 
 def busy_thread_blocks(plan: Plan) -> int:
-    """The others of a grid for sorted routes find their group empty, and end at once."""
+    """The others of a grid for experts find that they have no tokens, and end at once."""
     return _busy_batch_tiles(plan) * plan.row_tiles * plan.splits
 
 
@@ -98,10 +104,8 @@ def clocks(plan: Plan, limits: Limits, placement: Placement, costs: Costs) -> fl
     latency = step + costs.load_latency / steps_in_flight
     tokens = min(kernel.tokens, plan.product.batch / _busy_batch_tiles(plan))
     loaded = plan.split_cols * (kernel.rows * _PACKED_BYTES + tokens * _WIDE_BYTES)
-    matrices = _used_experts(plan.product)
-    if plan.product.routing and not plan.sorts_routes:
-        matrices += _READ_AGAIN * (plan.product.batch - matrices)
-    read = matrices * weights.rows * weights.cols * _PACKED_BYTES
+    read = _matrices_read(plan) * weights.rows * weights.cols * _PACKED_BYTES
+    read *= 1 + _COLS_PER_PIECE / kernel.stage_cols
     streaming = _slowest(
         busiest * (steps * step + warps * costs.warp) / 4,
         waves * steps / warps * latency,
@@ -114,7 +118,11 @@ def clocks(plan: Plan, limits: Limits, placement: Placement, costs: Costs) -> fl
     total = streaming + costs.wave * (1 + (waves - 1) / math.sqrt(together)) + sums * costs.store_per_sum
     if plan.splits > 1:
         total += sums * costs.split_per_sum + (waves * costs.split if limits.has_clusters else _ADD_SPLITS)
-    return total + _SORT * plan.sorts_routes
+    if plan.sorts_routes:
+        total += _SORT + _SORT_PER_ROUTE * plan.product.batch
+    if plan.gathers_tokens:
+        total += _GATHER + plan.product.batch * weights.cols * _WIDE_BYTES / limits.memory_bytes_per_clock
+    return total
 
 
 def cublas_clocks(product: Product, limits: Limits) -> float:

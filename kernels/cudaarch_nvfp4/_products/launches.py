@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._format.matrix import ceil_div
 from .device import Device
-from .plan import HOPPER, SPLIT_STEP, Plan, Product
-from .tensor_maps import tensor_map
+from .plan import HOPPER, Plan, Product
+from .tensor_maps import MapSizes, tensor_map
 
 if TYPE_CHECKING:
     from .._cudaarch import Launch
@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 _ARRAYS, _SIZES, _STACK = struct.Struct("<7Q"), struct.Struct("<8I"), struct.Struct("<4I")
 # This is `Routes` of tile.cuh.
 _ROUTES = struct.Struct("<2Q")
-_GROUP_BYTES, _ROUTE_BYTES, _WORD = 16, 8, 4
+# These are the sizes of `Group` and `Route` in routes.cuh.
+_GROUP_BYTES, _ROUTE_BYTES = 16, 8
+_WORD, _VECTOR_BYTES, _LINE_BYTES = 4, 16, 128
+_GATHERED_PER_THREAD = 4
 _PLAIN_THREAD_BLOCKS_PER_SM = 16
 # This is CUDA_ERROR_INVALID_CLUSTER_SIZE.
 _INVALID_CLUSTER_SIZE = 912
@@ -50,36 +53,44 @@ def prepare(device: Device, plan: Plan) -> Multiplication:
 
 
 def _prepare(device: Device, plan: Plan) -> Multiplication:
-    product, kernel = plan.product, plan.kernel
+    product, kernel, is_hopper = plan.product, plan.kernel, plan.kernel.family == HOPPER
     is_cluster = plan.splits > 1 and device.limits.has_clusters
     _, resident, shared_memory = device.place(kernel, plan.splits, plan.shares)
-    grid: int | tuple[int, int, int] = plan.grid
-    constants = [_sizes(plan), _stack(product)]
-    if kernel.family == HOPPER:
-        grid = plan.shares if plan.splits > 1 else min(plan.shares, resident)
-        constants.pop()
+    # A thread block of hopper.cu takes one tile after another, unless it has to add up splits.
+    grid = (plan.shares if is_cluster else min(plan.shares, resident),) if is_hopper else plan.grid
     cluster = {"cluster_dimension": plan.splits} if is_cluster else {}
-    multiply = _dependent(device, kernel.name, grid, shared_memory, constants, **cluster)
-    if kernel.family == HOPPER:
-        return Multiplication(_with_tensor_maps(device, plan, multiply), 0)
+    multiply = _dependent(
+        device, kernel.name, grid, shared_memory, [_sizes(plan), _stack(product)], **cluster
+    )
 
-    # The scratch memory holds the sorted routes, and then the splits' results.
+    # The scratch memory holds the sorted routes, and then either the gathered tokens or the splits' results.
     sort, routes_bytes = _sorting(device, plan) if plan.sorts_routes else (None, 0)
+    gather, tokens_bytes = _gathering(device, plan) if plan.gathers_tokens else (None, 0)
     add, partials_bytes = _adding(device, plan) if plan.splits > 1 and not is_cluster else (None, 0)
-    pack_arrays, pack_routes = _ARRAYS.pack, _ROUTES.pack
+    pack_arrays, pack_routes, library = _ARRAYS.pack, _ROUTES.pack, device.library
+    groups_bytes, (x_sizes, code_sizes) = plan.batch_tiles * _GROUP_BYTES, _map_sizes(plan)
 
     def launch(
         stream: int, out: int, x: int, bias: int, data: int, scales: int, g: int, ids: int, scratch: int
     ) -> None:
-        partials = scratch + routes_bytes if add else 0
+        after_routes = scratch + routes_bytes
         if sort:
             sort(stream, scratch, ids)
-        arrays = pack_arrays(out, x, bias, data, scales, g, partials)
-        multiply(stream, arrays, pack_routes(ids, scratch if sort else 0))
+        if gather:
+            gather(stream, after_routes, x, scratch + groups_bytes)
+            x = after_routes
+        arrays = pack_arrays(out, x, bias, data, scales, g, after_routes if add else 0)
+        routes = pack_routes(ids, scratch if sort else 0)
+        if is_hopper:
+            multiply(
+                stream, arrays, routes, tensor_map(library, x, x_sizes), tensor_map(library, data, code_sizes)
+            )
+        else:
+            multiply(stream, arrays, routes)
         if add:
-            add(stream, out, partials)
+            add(stream, out, after_routes)
 
-    return Multiplication(launch, routes_bytes + partials_bytes)
+    return Multiplication(launch, routes_bytes + tokens_bytes + partials_bytes)
 
 
 def prepare_plain_experts(device: Device, product: Product) -> Multiplication:
@@ -123,29 +134,34 @@ def _stack(product: Product) -> bytes:
     return _STACK.pack(*routing, product.weights.scale_bytes // 16) if routing else bytes(_STACK.size)
 
 
+def _map_sizes(plan: Plan) -> tuple[MapSizes, MapSizes]:
+    """Return those of x and of the codes. A box is half a stage of x, and a whole stage of codes."""
+    (_, batch, weights, _), kernel = plan.product, plan.kernel
+    x = batch, weights.cols * 2, kernel.tokens, kernel.stage_cols
+    return x, (plan.product.experts * weights.rows, weights.cols // 2, kernel.rows, kernel.stage_cols // 2)
+
+
 def _sorting(device: Device, plan: Plan) -> tuple[Launch, int]:
     product, groups = plan.product, plan.batch_tiles
-    bins = (product.routing.experts if product.routing else 0) + 1
     constants = [_stack(product), product.batch, plan.kernel.tokens, groups]
-    launch = _dependent(device, "sort_routes", 1, bins * _WORD, constants)
-    return launch, groups * _GROUP_BYTES + product.batch * _ROUTE_BYTES
+    launch = _dependent(device, "sort_routes", 1, (product.experts + 1) * _WORD, constants)
+    return launch, ceil_div(groups * _GROUP_BYTES + product.batch * _ROUTE_BYTES, _LINE_BYTES) * _LINE_BYTES
+
+
+def _gathering(device: Device, plan: Plan) -> tuple[Launch, int]:
+    name, row_vectors = (
+        f"gather_tokens<{_GATHERED_PER_THREAD}>",
+        plan.product.weights.cols * 2 // _VECTOR_BYTES,
+    )
+    vectors = plan.product.batch * row_vectors
+    grid = ceil_div(vectors, _GATHERED_PER_THREAD * (device.library[name].max_threads or 1))
+    return _dependent(device, name, grid, 0, [vectors, row_vectors]), vectors * _VECTOR_BYTES
 
 
 def _adding(device: Device, plan: Plan) -> tuple[Launch, int]:
-    name, count = f"add_splits<{plan.product.values}>", plan.product.batch * plan.product.weights.rows
-    grid = ceil_div(count, device.library[name].max_threads or 1)
-    return _dependent(device, name, grid, 0, [count, plan.splits]), plan.splits * count * _WORD
-
-
-def _with_tensor_maps(device: Device, plan: Plan, multiply: Launch) -> Launch:
-    batch, weights, kernel = plan.product.batch, plan.product.weights, plan.kernel
-    # These are a matrix's rows and their bytes, and then those of a box.
-    x_sizes = batch, weights.cols * 2, kernel.tokens, SPLIT_STEP
-    code_sizes = weights.rows, weights.cols // 2, kernel.rows, SPLIT_STEP // 2
-    pack, library = _ARRAYS.pack, device.library
-
-    def launch(stream: int, out: int, x: int, bias: int, data: int, scales: int, g: int, *_: int) -> None:
-        arrays = pack(out, x, bias, data, scales, g, 0)
-        multiply(stream, arrays, tensor_map(library, x, x_sizes), tensor_map(library, data, code_sizes))
-
-    return launch
+    name, batch, rows = f"add_splits<{plan.product.values}>", plan.product.batch, plan.product.weights.rows
+    vectors = batch * ceil_div(rows * _WORD, _VECTOR_BYTES)
+    grid = ceil_div(vectors, device.library[name].max_threads or 1)
+    return _dependent(
+        device, name, grid, 0, [batch, rows, plan.splits]
+    ), plan.splits * vectors * _VECTOR_BYTES

@@ -12,7 +12,7 @@ from .._format.matrix import Matrix, ceil_div
 FEW_ROWS, TILED, HOPPER = "few_rows", "tiled", "hopper"
 _NAME = re.compile(r"(\w+)<(\w+), \w+<([\d, ]+)>, (\d+)>")
 # Every kernel's stage divides this many columns, or can stop at such a boundary.
-SPLIT_STEP = 128
+_SPLIT_STEP = 128
 _BAND_TOKENS = 1024
 
 
@@ -79,6 +79,10 @@ class Product(NamedTuple):
     """With experts, this is one of them."""
     routing: Routing | None = None
 
+    @property
+    def experts(self) -> int:
+        return self.routing.experts if self.routing else 1
+
 
 class Plan(NamedTuple):
     product: Product
@@ -86,11 +90,15 @@ class Plan(NamedTuple):
     splits: int = 1
     """How many thread blocks share the columns of each tile."""
     sorts_routes: bool = False
-    """Without sorting, each route is a tile of its own."""
+    """Without sorting, each route has a tile, and all but one of those that share an expert stay empty."""
+
+    @property
+    def gathers_tokens(self) -> bool:
+        return self.sorts_routes and self.kernel.family == HOPPER
 
     @property
     def split_cols(self) -> int:
-        return ceil_div(self.product.weights.cols, self.splits * SPLIT_STEP) * SPLIT_STEP
+        return ceil_div(self.product.weights.cols, self.splits * _SPLIT_STEP) * _SPLIT_STEP
 
     @property
     def row_tiles(self) -> int:
@@ -114,8 +122,8 @@ class Plan(NamedTuple):
 
     @property
     def band_tiles(self) -> int:
-        """See `Sizes` in problem.cuh. Small groups of routes seldom share an expert with the next."""
-        if self.sorts_routes and self.kernel.family == FEW_ROWS:
+        """See `Sizes` in problem.cuh. Only tiled.cu gains from bands of groups of routes."""
+        if self.product.routing and self.kernel.family != TILED:
             return 1
         return ceil_div(self.batch_tiles, ceil_div(self.batch_tiles * self.kernel.tokens, _BAND_TOKENS))
 

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .._cudaarch import DeviceLibrary
 
+# These are the rows of a matrix and their bytes, and then those of a box.
+MapSizes = tuple[int, int, int, int]
+
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 # These are CU_TENSOR_MAP_DATA_TYPE_UINT8 and CU_TENSOR_MAP_L2_PROMOTION_L2_256B.
 _BYTES, _L2_PROMOTION = 0, 3
@@ -19,8 +22,8 @@ _MAPS_KEPT = 16384
 
 
 @lru_cache(_MAPS_KEPT)
-def tensor_map(library: DeviceLibrary, address: int, sizes: tuple[int, int, int, int]) -> bytes:
-    """Return the CUtensorMap for `sizes`: the rows of a matrix and their bytes, then those of a box.
+def tensor_map(library: DeviceLibrary, address: int, sizes: MapSizes) -> bytes:
+    """Return the CUtensorMap of the matrix at an address.
 
     A map holds nothing but these numbers, so a cached one is right for whatever is at that address now.
     """

@@ -13,7 +13,8 @@ from .. import QuantizedTensor, dequantize, linear, quantize, quantize_experts, 
 from .._checks import FLOATS
 from .._operations import matmul, tensor_cores
 from .._operations.launch import VALUE_TYPES, matrix_of
-from .._products.plan import Plan, Product
+from .._products import choice
+from .._products.plan import Plan, Product, Routing
 from . import FORMATS, Outcome
 
 # These are M, N and K of the products. K leaves a partial tile of scales, and one N a partial tile of rows.
@@ -107,22 +108,30 @@ def check_each_kernel() -> Outcome:
 
 
 def check_experts() -> Outcome:
+    """Besides what `routed_linear` chooses, this runs one plan of each kernel, sorted and not."""
     # Each expert has a global scale of its own.
-    experts = quantize_experts(
-        torch.randn(_EXPERTS, 200, _DEPTH) * torch.arange(1, _EXPERTS + 1).view(-1, 1, 1)
-    )
+    sizes = torch.arange(1, _EXPERTS + 1).view(-1, 1, 1)
+    experts = quantize_experts(torch.randn(_EXPERTS, 200, _DEPTH) * sizes)
     weights = torch.cat([dequantize(each, torch.float32) for each in experts])
+    device, experts = matmul.device_at(torch.cuda.current_device()), experts.to("cuda")
+    matrix, routing = (
+        matrix_of(experts.shape[1:], False, "swizzled"),
+        Routing(_EXPERTS, _EXPERTS_PER_TOKEN, True),
+    )
 
-    def cases() -> Iterator[tuple[str, Tensor, _Expected]]:
-        for dtype, tokens in product(FLOATS, _HEIGHTS):
-            x, bias = torch.randn(tokens, _DEPTH).to(dtype), _bias(*experts.shape[:2], dtype=dtype)
-            ids = torch.rand(tokens, _EXPERTS).topk(_EXPERTS_PER_TOKEN).indices
+    def cases(dtype: torch.dtype, tokens: int) -> Iterator[tuple[str, Tensor, _Expected]]:
+        x, bias = torch.randn(tokens, _DEPTH).to(dtype), _bias(*experts.shape[:2], dtype=dtype)
+        ids = torch.rand(tokens, _EXPERTS).topk(_EXPERTS_PER_TOKEN).indices
 
-            def pick(*operands: Tensor, ids: Tensor = ids) -> Tensor:
-                every = torch.nn.functional.linear(*operands).cpu().view(len(ids), _EXPERTS, -1)
-                return every.take_along_dim(ids[..., None], dim=1)
+        def pick(*operands: Tensor) -> Tensor:
+            every = torch.nn.functional.linear(*operands).cpu().view(tokens, _EXPERTS, -1)
+            return every.take_along_dim(ids[..., None], dim=1)
 
-            actual = routed_linear(x.cuda(), experts.to("cuda"), ids.cuda(), bias.cuda())
-            yield f"{tokens} tokens, {dtype}", actual, _expect(pick, (x, weights, bias.flatten()), dtype)
+        name, expected = f"{tokens} tokens, {dtype}", _expect(pick, (x, weights, bias.flatten()), dtype)
+        yield name, routed_linear(x.cuda(), experts, ids.cuda(), bias.cuda()), expected
+        plans = choice.plans(device, Product(VALUE_TYPES[dtype].name, ids.numel(), matrix, routing))
+        for plan in {(each.kernel.family, each.sorts_routes): each for each in plans}.values():
+            actual = matmul.run_plan(device, plan, x.cuda(), experts, bias.cuda(), ids.cuda())
+            yield f"{name}, {plan.kernel.name}", actual.view(*ids.shape, -1), expected
 
-    return _judge(cases())
+    return _judge(case for each in product(FLOATS, _HEIGHTS) for case in cases(*each))

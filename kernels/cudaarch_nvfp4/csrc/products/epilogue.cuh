@@ -6,6 +6,7 @@
 
 #include "../exact.cuh"
 #include "decode.cuh"
+#include "four_rows.cuh"
 #include "grid.cuh"
 #include "problem.cuh"
 
@@ -17,46 +18,33 @@ class Writer {
  public:
   // If this is made before the main loop, that hides the latency of these loads.
   __device__ __forceinline__ Writer(const Arrays& arrays, const Sizes& sizes, uint32_t row, bool adds_bias)
-      : out(arrays.out + row), rows(sizes.rows), row(row), g(*arrays.global_scale) {
+      : out(arrays.out + row), rows(sizes.rows), row(row), g(arrays.global_scale ? *arrays.global_scale : 0) {
 #pragma unroll
     for (int i = 0; i < Width; ++i) {
       bias[i] = arrays.bias && adds_bias && row + i < rows ? arrays.bias[row + i] : 0;
     }
   }
 
-  __device__ __forceinline__ void store(uint32_t token, const float (&sums)[Width]) const {
-    if (rows % Width == 0) return store_together(token, sums, row < rows);
-#pragma unroll
-    for (int i = 0; i < Width; ++i) {
-      if (row + i < rows) out[uint64_t{token} * rows + i] = rounded(sums, i / 2) >> i % 2 * 16;
-    }
+  __device__ __forceinline__ void store(uint32_t token, const float (&sums)[4]) const {
+    store_rows(out + uint64_t{token} * rows, {rounded(sums, 0), rounded(sums, 1)}, row, rows);
   }
 
-  // The result's width must be a multiple of `Width`. A branch would cost more than the store.
-  __device__ __forceinline__ void store_together(uint32_t token, const float (&sums)[Width],
-                                                 bool present) const {
-    uint16_t* const target = out + uint64_t{token} * rows;
-    if constexpr (Width == 4) {
-      const uint2 words = {rounded(sums, 0), rounded(sums, 1)};
-      if (present) *reinterpret_cast<uint2*>(target) = words;
-    } else {
-      asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(target),
-                   "r"(rounded(sums, 0)), "r"(uint32_t{present})
-                   : "memory");
-    }
+  // The rows must be even in number. A branch around this store would cost more than the store.
+  __device__ __forceinline__ void store(uint32_t token, const float (&sums)[2], bool has_token) const {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(
+                     out + uint64_t{token} * rows),
+                 "r"(rounded(sums, 0)), "r"(uint32_t{has_token && row < rows})
+                 : "memory");
   }
 
   __device__ __forceinline__ void store_partial(float* partials, uint64_t token,
-                                                const float (&sums)[Width]) const {
-#pragma unroll
-    for (int i = 0; i < Width; ++i) {
-      if (row + i < rows) partials[token * rows + row + i] = scaled(sums, i);
-    }
+                                                const float (&sums)[4]) const {
+    if (row >= rows) return;
+    reinterpret_cast<float4*>(partials)[token * ceil_div(rows, 4) + row / 4] = {
+        scaled(sums, 0), scaled(sums, 1), scaled(sums, 2), scaled(sums, 3)};
   }
 
  private:
-  static_assert(Width == 2 || Width == 4, "a store has 4 or 8 bytes");
-
   __device__ __forceinline__ float scaled(const float (&sums)[Width], int i) const {
     return exact::multiply_add(exact::multiply(sums[i], kSumGain<T>), g, T::unpack(bias[i], 0));
   }
@@ -117,7 +105,7 @@ class Epilogue {
                                   : *reinterpret_cast<const float4*>(own(i, part));
         }
 #pragma unroll
-        for (uint32_t each = 0; each < kReads; ++each) add(totals[each % kAtOnce], read[each]);
+        for (uint32_t each = 0; each < kReads; ++each) add_to(totals[each % kAtOnce], read[each]);
       }
 #pragma unroll
       for (uint32_t i = 0; i < kAtOnce; ++i) {
@@ -141,11 +129,6 @@ class Epilogue {
   // A thread works on several of its tokens at once, if it has enough to share with another thread block.
   static constexpr uint32_t kTokensEach = Tokens * kThreadsPerToken / Threads;
   static constexpr uint32_t kAtOnce = kTokensEach >= 8 ? 4 : kTokensEach >= 4 ? 2 : 1;
-
-  static __device__ __forceinline__ void add(float (&total)[4], float4 more) {
-    total[0] = exact::add(total[0], more.x), total[1] = exact::add(total[1], more.y);
-    total[2] = exact::add(total[2], more.z), total[3] = exact::add(total[3], more.w);
-  }
 
   Writer<T, 4> writer;
   float* partials;

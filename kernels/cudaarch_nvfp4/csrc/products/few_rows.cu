@@ -115,7 +115,7 @@ class Fetcher {
     codes = tile.arrays.data + uint64_t{code_row} * (sizes.cols / 2) + (first_col + code_col()) / 2;
     scales = tile.arrays.scales + sizes.layout.scale_offset(scale_row, first_col + scale_col());
     x_target = computed_once(x_slot(x_token(), lane() % 8) * 16);
-    aim(tile);
+    aim_at_tokens(tile);
   }
 
   // Asks L2 for the first stage. Asking for more only gets in the way of the kernel that is still running.
@@ -126,14 +126,17 @@ class Fetcher {
     for_each_copy(ask, ask);
   }
 
-  // Call this again once the tile has its expert.
-  __device__ __forceinline__ void aim(const Tile<S::kTokens>& tile) {
+  __device__ __forceinline__ void move_to_expert(const Tile<S::kTokens>& tile, const Stack& stack) {
+    codes += tile.code_offset(sizes), scales += tile.scale_offset(stack);
+    aim_at_tokens(tile);
+  }
+
+  __device__ __forceinline__ void aim_at_tokens(const Tile<S::kTokens>& tile) {
     cols_left = tile.share.end_col - first_col;
-    codes += tile.code_offset, scales += tile.scale_offset;
 #pragma unroll
     for (uint32_t i = 0; i < kXCopies; ++i) {
       has_token[i] = i * 4 + x_token() < tile.tokens;
-      const uint64_t row = tile.x_row(min(i * 4 + x_token(), tile.tokens - 1));
+      const uint64_t row = has_token[i] ? tile.x_row(i * 4 + x_token()) : 0;
       x[i] = tile.arrays.x + row * sizes.cols + (first_col + x_col());
     }
   }
@@ -206,9 +209,9 @@ __global__ void __launch_bounds__(S::kThreads, S::kMinBlocksPerSm)
   // The shuffle shows the compiler that a warp's lanes branch together.
   const uint32_t warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
   const uint32_t quad = lane / 4, member = lane % 4;
-  Tile<S::kTokens> tile(arrays, sizes);
-  if (tile.is_spare(sizes)) return;
+  Tile<S::kTokens> tile(arrays, own_share(sizes), sizes);
   const Share& share = tile.share;
+  if (share.is_spare(sizes)) return;
   const auto row_at = [&](uint32_t slot) {
     return weight_row(share.row_tile * S::kTiles + slot / 16, slot % 16);
   };
@@ -221,8 +224,10 @@ __global__ void __launch_bounds__(S::kThreads, S::kMinBlocksPerSm)
   if (!stack.experts) fetcher.prefetch();
   wait_for_earlier_kernels();
   if (stack.experts) {
-    if (!tile.follow(routes, stack, sizes)) return;
-    fetcher.aim(tile);
+    if (!(routes.groups ? tile.follow_groups(routes.groups, stack, sizes)
+                        : tile.follow_ids(routes.ids, stack, sizes)))
+      return;
+    fetcher.move_to_expert(tile, stack);
   }
 #pragma unroll
   for (auto& stage : memory[warp].stages) fetcher.fetch(shared_address(&stage));

@@ -1,5 +1,5 @@
-// Multiplies many tokens by packed weights with wgmma. The scales must be swizzled, and the rows even in
-// number.
+// Multiplies many tokens by packed weights, or sorted tokens by a stack of experts, with wgmma. The scales
+// must be swizzled, and the rows even in number.
 //
 // One thread of the last warpgroup keeps a pipeline of tensor copies full. The other warpgroups decode
 // weights into registers, while the tensor cores multiply those that they decoded before. A thread block
@@ -9,7 +9,7 @@
 // four lanes that share a row therefore read the same words, and each picks out its bytes.
 #include "decode.cuh"
 #include "epilogue.cuh"
-#include "problem.cuh"
+#include "tile.cuh"
 #include "wgmma.cuh"
 
 namespace nvfp4 {
@@ -25,8 +25,8 @@ constexpr uint32_t kRegistersPerSm = 65536, kProducerRegisters = 24, kMostRegist
 // MinBlocksPerSm: the second argument of __launch_bounds__, which limits the registers of a thread.
 template <int Rows, int Tokens, int Stages, int MinBlocksPerSm>
 struct Hopper {
-  static constexpr uint32_t kRows = Rows, kTokens = Tokens, kStages = Stages,
-                            kMinBlocksPerSm = MinBlocksPerSm;
+  static constexpr uint32_t kRows = Rows, kTokens = Tokens, kStages = Stages;
+  static constexpr uint32_t kMinBlocksPerSm = MinBlocksPerSm;
   // Each warpgroup of consumers has the 64 rows of one wgmma.
   static constexpr uint32_t kWarpgroups = Rows / 64;
   static constexpr uint32_t kConsumers = kWarpgroups * kWarpgroup, kThreads = kConsumers + kWarpgroup;
@@ -63,8 +63,8 @@ __device__ __forceinline__ Share share_at(uint32_t index, const Sizes& sizes) {
   if (sizes.splits > 1) tile = index / sizes.splits, split = index % sizes.splits;
   if (sizes.batch_tiles > 1) {
     const uint32_t first = tile / (sizes.band_tiles * sizes.row_tiles) * sizes.band_tiles;
-    const uint32_t width = min(sizes.band_tiles, sizes.batch_tiles - first),
-                   in_band = tile - first * sizes.row_tiles;
+    const uint32_t width = min(sizes.band_tiles, sizes.batch_tiles - first);
+    const uint32_t in_band = tile - first * sizes.row_tiles;
     batch_tile = first + in_band % width, tile = in_band / width;
   }
   return {batch_tile, tile, split, sizes};
@@ -81,14 +81,17 @@ struct Turn {
 };
 
 template <class S>
-__device__ __forceinline__ void produce(typename S::Memory& memory, Turn<S>& turn, const Share& share,
-                                        const uint8_t* scales, const Sizes& sizes, const TensorMap& x_map,
-                                        const TensorMap& codes_map) {
-  const uint32_t first_row = share.row_tile * S::kRows, first_token = share.batch_tile * S::kTokens;
+__device__ __forceinline__ void produce(typename S::Memory& memory, Turn<S>& turn,
+                                        const Tile<S::kTokens>& tile, const Sizes& sizes, const Stack& stack,
+                                        const TensorMap& x_map, const TensorMap& codes_map) {
+  const Share& share = tile.share;
+  const uint32_t first_row = share.row_tile * S::kRows;
   const uint32_t scale_row = first_row / kTileRows * kTileRows;
   const uint32_t scale_tiles = S::kScaleTiles == 2 && scale_row + kTileRows < sizes.rows ? 2 : 1;
   const uint64_t scale_stride = sizes.layout.tiles_across * kScaleTileBytes;
-  scales += scale_row / kTileRows * scale_stride + share.first_col / kSliceCols * kScaleTileBytes;
+  const uint8_t* scales = tile.arrays.scales + tile.scale_offset(stack) +
+                          scale_row / kTileRows * scale_stride +
+                          share.first_col / kSliceCols * kScaleTileBytes;
 #pragma unroll 1
   for (uint32_t col = share.first_col; col < share.end_col;
        col += kStageCols, scales += 2 * kScaleTileBytes) {
@@ -97,12 +100,13 @@ __device__ __forceinline__ void produce(typename S::Memory& memory, Turn<S>& tur
     const uint32_t scale_bytes = (col + kSliceCols < sizes.cols ? 2 : 1) * kScaleTileBytes;
     memory.emptied[turn.stage].wait(turn.parity ^ 1);
     filled.arrive_expecting(sizeof stage.x + sizeof stage.codes + scale_tiles * scale_bytes);
-    copy_box(stage.codes, codes_map, col / 2, first_row, filled);
+    copy_box(stage.codes, codes_map, col / 2, tile.expert * sizes.rows + first_row, filled);
     copy_bytes(stage.scales[0], scales, scale_bytes, filled);
-    if (scale_tiles == 2)
+    if (scale_tiles == 2) {
       copy_bytes(stage.scales[S::kScaleTiles - 1], scales + scale_stride, scale_bytes, filled);
-    copy_box(stage.x[0], x_map, col * 2, first_token, filled);
-    copy_box(stage.x[1], x_map, (col + kSliceCols) * 2, first_token, filled);
+    }
+    copy_box(stage.x[0], x_map, col * 2, tile.first, filled);
+    copy_box(stage.x[1], x_map, (col + kSliceCols) * 2, tile.first, filled);
     turn.advance();
   }
 }
@@ -184,10 +188,13 @@ class Decoder {
 template <class T, class S>
 __device__ __forceinline__ void consume(float (&sums)[S::kTokens / 2], typename S::Memory& memory,
                                         Turn<S>& turn, const Share& share, const Sizes& sizes) {
-  const bool releases = threadIdx.x % kWarp == 0;
   const int all_cols = __shfl_sync(~0u, share.end_col - share.first_col, 0);
   Decoder<T, S> decoder(share);
   uint32_t last_stage = 0;
+  const auto release_last_stage = [&] {
+    __syncwarp();
+    if (threadIdx.x % kWarp == 0) memory.emptied[last_stage].arrive();
+  };
   pin(sums);
 #pragma unroll 1
   for (int cols_left = all_cols; cols_left > 0; cols_left -= kStageCols) {
@@ -206,56 +213,66 @@ __device__ __forceinline__ void consume(float (&sums)[S::kTokens / 2], typename 
       end_wgmma_group();
       // This group runs on while the next is decoded. The one before it has now finished with its stage.
       wait_for_wgmma<1>();
-      if (slice == 0 && cols_left != all_cols && releases) memory.emptied[last_stage].arrive();
+      if (slice == 0 && cols_left != all_cols) release_last_stage();
     }
     last_stage = turn.stage;
     turn.advance();
   }
   wait_for_wgmma<0>();
   pin(sums);
-  if (releases) memory.emptied[last_stage].arrive();
+  if (all_cols) release_last_stage();
 }
 
 template <class T, class S>
 __device__ __forceinline__ void store_tile(const float (&sums)[S::kTokens / 2], typename S::Memory& memory,
                                            const Writer<T, 2>& writer, const Arrays& arrays,
-                                           const Sizes& sizes, const Share& share) {
-  const uint32_t first_token = share.batch_tile * S::kTokens,
-                 tokens = min(S::kTokens, sizes.batch - first_token);
-  // Calls `use` with a token and the sums of the lane's two rows, for each of its tokens.
+                                           const Sizes& sizes, const Tile<S::kTokens>& tile) {
+  // Calls `use` for each of the lane's tokens, with the token of the first lane and the sums of two rows.
   const auto for_each_pair = [&](auto use) {
 #pragma unroll
     for (uint32_t i = 0; i < S::kTokens / 4; ++i) {
       const float pair[2] = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
-      use(i / 2 * 8 + i % 2 + threadIdx.x % 4 * 2, pair);
+      use(i / 2 * 8 + i % 2, pair);
     }
   };
+  const uint32_t own = threadIdx.x % 4 * 2;
   if (sizes.splits == 1) {
-    const uint32_t present = share.row_tile * S::kRows + lane_row() < sizes.rows ? tokens : 0;
+    // The lanes of a warp look up the tokens' rows together.
+    constexpr uint32_t kAbsent = ~0u;
+    uint32_t out_rows[ceil_div(S::kTokens, kWarp)];
+#pragma unroll
+    for (uint32_t i = 0; i * kWarp < S::kTokens; ++i) {
+      const uint32_t token = i * kWarp + threadIdx.x % kWarp;
+      out_rows[i] = token < tile.tokens ? tile.out_row(token) : kAbsent;
+    }
     for_each_pair([&](uint32_t token, const float (&pair)[2]) {
-      writer.store_together(first_token + token, pair, token < present);
+      const uint32_t row = __shfl_sync(~0u, out_rows[token / kWarp], token % kWarp + own);
+      writer.store(row, pair, row != kAbsent);
     });
     return;
   }
   // With splits a thread block has only one tile, so no copy is still writing to the stages.
   using TileEpilogue = Epilogue<T, S::kRows, S::kTokens, S::kConsumers>;
-  const TileEpilogue epilogue(arrays, sizes, share.split,
-                              share.row_tile * S::kRows + TileEpilogue::first_slot());
+  const TileEpilogue epilogue(arrays, sizes, tile.share.split,
+                              tile.share.row_tile * S::kRows + TileEpilogue::first_slot());
   sync_threads<S::kConsumers>();
   for_each_pair([&](uint32_t token, const float (&pair)[2]) {
-    *reinterpret_cast<float2*>(&memory.sums[token][lane_row()]) = {pair[0], pair[1]};
+    *reinterpret_cast<float2*>(&memory.sums[token + own][lane_row()]) = {pair[0], pair[1]};
   });
   epilogue.template finish<1>(
-      tokens, [&](int) { return memory.sums; }, [&](uint32_t index) { return first_token + index; });
+      tile.tokens, [&](int) { return memory.sums; }, [&](uint32_t index) { return tile.first + index; });
 }
 
 // The maps have boxes of a tile's tokens by 128 bytes, and of its rows by 64 bytes, each swizzled by its
 // width. Without splits the grid may be smaller than the number of tiles. The launch reads SharedBytes from
 // the kernel's name.
+//
+// With experts, x is what gather_tokens.cu wrote. There must be no splits, and bands of one tile, so that the
+// empty groups come last.
 template <class T, class S, int SharedBytes = S::kSharedBytes>
 __global__ void __launch_bounds__(S::kThreads, S::kMinBlocksPerSm)
-    hopper(const Arrays arrays, const __grid_constant__ TensorMap x_map,
-           const __grid_constant__ TensorMap codes_map, const Sizes sizes) {
+    hopper(const Arrays arrays, const Routes routes, const __grid_constant__ TensorMap x_map,
+           const __grid_constant__ TensorMap codes_map, const Sizes sizes, const Stack stack) {
   auto& memory = shared_memory<typename S::Memory>();
   const uint32_t shares = sizes.batch_tiles * sizes.row_tiles * sizes.splits;
   if (threadIdx.x == S::kConsumers) {
@@ -269,27 +286,31 @@ __global__ void __launch_bounds__(S::kThreads, S::kMinBlocksPerSm)
   }
   __syncthreads();
 
+  const auto for_each_tile = [&](auto use) {
+    wait_for_earlier_kernels();
+    for (uint32_t index = blockIdx.x; index < shares; index += gridDim.x) {
+      Tile<S::kTokens> tile(arrays, share_at(index, sizes), sizes);
+      if (stack.experts && !tile.follow_groups(routes.groups, stack, sizes)) break;
+      use(tile, index + gridDim.x >= shares);
+    }
+  };
   Turn<S> turn;
   // The shuffle shows the compiler that a warp's lanes branch together.
-  if (__shfl_sync(~0u, threadIdx.x / kWarpgroup, 0) == S::kConsumers / kWarpgroup) {
+  if (__shfl_sync(~0u, threadIdx.x / kWarpgroup, 0) == S::kWarpgroups) {
     release_registers<kProducerRegisters>();
     if (threadIdx.x != S::kConsumers) return;
-    wait_for_earlier_kernels();
-    for (uint32_t index = blockIdx.x; index < shares; index += gridDim.x) {
-      produce<S>(memory, turn, share_at(index, sizes), arrays.scales, sizes, x_map, codes_map);
-    }
+    for_each_tile(
+        [&](const auto& tile, bool) { produce<S>(memory, turn, tile, sizes, stack, x_map, codes_map); });
   } else {
     claim_registers<S::kConsumerRegisters>();
-    prefetch_weights<S>(arrays, sizes, share_at(blockIdx.x, sizes));
-    wait_for_earlier_kernels();
-    for (uint32_t index = blockIdx.x; index < shares; index += gridDim.x) {
-      const Share share = share_at(index, sizes);
-      const Writer<T, 2> writer(arrays, sizes, share.row_tile * S::kRows + lane_row(), true);
+    if (!stack.experts) prefetch_weights<S>(arrays, sizes, share_at(blockIdx.x, sizes));
+    for_each_tile([&](const auto& tile, bool is_last) {
+      const Writer<T, 2> writer(tile.arrays, sizes, tile.share.row_tile * S::kRows + lane_row(), true);
       float sums[S::kTokens / 2] = {};
-      consume<T, S>(sums, memory, turn, share, sizes);
-      if (index + gridDim.x >= shares) let_next_kernel_start();
-      store_tile<T, S>(sums, memory, writer, arrays, sizes, share);
-    }
+      consume<T, S>(sums, memory, turn, tile.share, sizes);
+      if (is_last) let_next_kernel_start();
+      store_tile<T, S>(sums, memory, writer, arrays, sizes, tile);
+    });
   }
 }
 
@@ -299,9 +320,12 @@ NVFP4_INSTANTIATE_HOPPER(64, 32, 5, 3);
 NVFP4_INSTANTIATE_HOPPER(64, 48, 4, 3);
 NVFP4_INSTANTIATE_HOPPER(64, 64, 5, 2);
 NVFP4_INSTANTIATE_HOPPER(64, 96, 3, 2);
+NVFP4_INSTANTIATE_HOPPER(64, 112, 3, 2);
 NVFP4_INSTANTIATE_HOPPER(64, 128, 3, 2);
 NVFP4_INSTANTIATE_HOPPER(128, 64, 4, 2);
+NVFP4_INSTANTIATE_HOPPER(128, 80, 7, 1);
 NVFP4_INSTANTIATE_HOPPER(128, 96, 6, 1);
+NVFP4_INSTANTIATE_HOPPER(128, 112, 5, 1);
 NVFP4_INSTANTIATE_HOPPER(128, 128, 5, 1);
 NVFP4_INSTANTIATE_HOPPER(128, 192, 3, 1);
 NVFP4_INSTANTIATE_HOPPER(128, 256, 3, 1);

@@ -35,7 +35,7 @@ struct Arrays {
   const uint8_t* scales;
   const float* global_scale;
   // If this is null, the splits of a tile form a cluster. Otherwise each writes its float32 result to
-  // [splits, batch, rows] here, and add_splits.cu finishes the product.
+  // [splits, batch, rows padded to 4] here, and add_splits.cu finishes the product.
   float* partials;
 };
 
@@ -49,6 +49,9 @@ struct Share {
         split(split),
         first_col(split * sizes.split_cols),
         end_col(min(first_col + sizes.split_cols, sizes.cols)) {}
+
+  // The last band of a grid may have room for more tiles than are left.
+  __device__ bool is_spare(const Sizes& sizes) const { return batch_tile >= sizes.batch_tiles; }
 };
 
 }  // namespace nvfp4

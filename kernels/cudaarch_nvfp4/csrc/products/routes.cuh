@@ -20,16 +20,17 @@ struct Stack {
   // This is 0 for a product without experts.
   uint32_t experts;
   uint32_t routes_per_token;
-  // Ids have 8 bytes, or else 4.
+  // This is 1 for ids of 8 bytes, and 0 for those of 4.
   uint32_t has_wide_ids;
   // An expert's scales take this many times 16 bytes.
   uint32_t scale_vectors;
 
   // An id outside the stack gives `experts`, which stands for no expert and a result of zeros.
   __device__ uint32_t expert_of(const void* ids, uint64_t route) const {
-    const uint64_t id =
-        has_wide_ids ? static_cast<const int64_t*>(ids)[route] : static_cast<const int32_t*>(ids)[route];
-    return id < experts ? id : experts;
+    // Both kinds are read as two words, without a branch, so that several reads can be in flight.
+    const uint32_t* const words = static_cast<const uint32_t*>(ids) + (route << has_wide_ids);
+    const uint32_t id = words[0], high = words[has_wide_ids] * has_wide_ids;
+    return id < experts && !high ? id : experts;
   }
 };
 

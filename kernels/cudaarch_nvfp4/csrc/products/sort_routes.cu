@@ -1,4 +1,4 @@
-// Sorts routes by expert, and cuts them into groups for tiled.cu. This is a counting sort in one thread
+// Sorts routes by expert, and cuts them into groups of one tile each. This is a counting sort in one thread
 // block.
 //
 // The order within an expert differs from run to run. That changes no bit of the product, because a tensor
@@ -32,6 +32,24 @@ __device__ __forceinline__ uint64_t sum_before(uint64_t value, uint64_t& total) 
   return sum - value;
 }
 
+// Calls `use` with each of the thread's routes and its expert. Several ids are read at once, to hide their
+// latency.
+template <class Use>
+__device__ __forceinline__ void for_each_route(const void* ids, const Stack& stack, uint32_t routes,
+                                               Use use) {
+  constexpr uint32_t kAtOnce = 8;
+  for (uint32_t first = threadIdx.x; first < routes; first += kAtOnce * kSortingThreads) {
+    uint32_t experts[kAtOnce];
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i)
+      experts[i] = stack.expert_of(ids, min(first + i * kSortingThreads, routes - 1));
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) {
+      if (first + i * kSortingThreads < routes) use(first + i * kSortingThreads, experts[i]);
+    }
+  }
+}
+
 // Fills all `most_groups` groups, of which the spare ones are empty, and the routes that follow them. The
 // launch gives it one word of shared memory for each expert, and one more.
 __global__ void __launch_bounds__(kSortingThreads)
@@ -44,9 +62,7 @@ __global__ void __launch_bounds__(kSortingThreads)
   __syncthreads();
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  for (uint32_t route = threadIdx.x; route < routes; route += kSortingThreads) {
-    atomicAdd(&counts[stack.expert_of(ids, route)], 1);
-  }
+  for_each_route(ids, stack, routes, [&](uint32_t, uint32_t expert) { atomicAdd(&counts[expert], 1); });
   __syncthreads();
 
   // One scan counts routes in its low half and groups in its high half.
@@ -68,9 +84,9 @@ __global__ void __launch_bounds__(kSortingThreads)
   __syncthreads();
 
   Route* const sorted = reinterpret_cast<Route*>(groups + most_groups);
-  for (uint32_t route = threadIdx.x; route < routes; route += kSortingThreads) {
-    sorted[atomicAdd(&counts[stack.expert_of(ids, route)], 1)] = {route, route / stack.routes_per_token};
-  }
+  for_each_route(ids, stack, routes, [&](uint32_t route, uint32_t expert) {
+    sorted[atomicAdd(&counts[expert], 1)] = {route, route / stack.routes_per_token};
+  });
 }
 
 }  // namespace nvfp4

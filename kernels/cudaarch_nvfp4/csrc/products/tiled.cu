@@ -74,7 +74,7 @@ class StageFetcher {
   // This needs nothing from memory, so it can run before earlier kernels have finished.
   __device__ __forceinline__ StageFetcher(const Tile<S::kTokens>& tile, const Sizes& sizes)
       : sizes(sizes), cols_left(tile.share.end_col - tile.share.first_col) {
-    // A thread whose row or token is past the end reads the last one instead, and its sums are not stored.
+    // A thread whose row is past the end reads the last one instead, and its sums are not stored.
     const uint32_t first_row = tile.share.row_tile * S::kRows, first_col = tile.share.first_col;
     const auto row = [&](uint32_t index) { return min(first_row + index, sizes.rows - 1); };
     codes = reinterpret_cast<const uint4*>(tile.arrays.data) + first_col / 32;
@@ -102,9 +102,10 @@ class StageFetcher {
     prefetch_to_l2(scales);
   }
 
-  __device__ __forceinline__ void aim(const Tile<S::kTokens>& tile) {
+  __device__ __forceinline__ void aim(const Tile<S::kTokens>& tile, const Stack& stack) {
     cols_left = tile.share.end_col - tile.share.first_col;
-    codes += tile.code_offset / 16, scales += tile.scale_offset;
+    codes += tile.code_offset(sizes) / 16, scales += tile.scale_offset(stack);
+    tokens_left = computed_once(tile.tokens - X::row(0));
     x = reinterpret_cast<const uint4*>(tile.arrays.x + tile.share.first_col);
 #pragma unroll
     for (uint32_t i = 0; i < X::kCopies; ++i) {
@@ -119,9 +120,11 @@ class StageFetcher {
     }
     // The padding of the scales may hold anything, even NaN, so it is not copied.
     copy_word(stage + scale_target, scales, min(max((cols_left - scale_col) / kBlock, 0), 4));
+    const int tokens = x_col < cols_left ? tokens_left : 0;
 #pragma unroll
-    for (uint32_t i = 0; i < X::kCopies; ++i) {
-      copy_vector(stage + x_target + i * S::kThreads * 16, x + x_vectors[i], x_col < cols_left);
+    for (int i = 0; i < X::kCopies; ++i) {
+      copy_vector(stage + x_target + i * S::kThreads * 16, x + x_vectors[i],
+                  i * int{X::kRowsAtOnce} < tokens);
     }
     codes += S::kStageCols / 32, scales += sizes.layout.col_offset(S::kStageCols / kBlock);
     x += S::kStageCols / 8, cols_left -= S::kStageCols;
@@ -142,7 +145,7 @@ class StageFetcher {
   using X = Walk<S::kTokens, S::kColWarps * 8>;
 
   const Sizes& sizes;
-  int cols_left, code_col, scale_col, x_col;
+  int cols_left, tokens_left, code_col, scale_col, x_col;
   const uint4 *codes, *x;
   const uint8_t* scales;
   uint32_t code_vectors[Codes::kCopies], x_vectors[X::kCopies];
@@ -224,14 +227,14 @@ __global__ void __launch_bounds__(S::kThreads, S::kMinBlocksPerSm)
   const uint32_t warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);
   const uint32_t first_row = warp % S::kRowWarps * S::kRowTiles * 16, col_warp = warp / S::kRowWarps;
   const Slice<T, S> slice(col_warp, first_row);
-  Tile<S::kTokens> tile(arrays, sizes);
-  if (tile.is_spare(sizes)) return;
+  Tile<S::kTokens> tile(arrays, own_share(sizes), sizes);
   const Share& share = tile.share;
+  if (share.is_spare(sizes)) return;
   StageFetcher<S> fetcher(tile, sizes);
   if (!stack.experts) fetcher.prefetch();
   wait_for_earlier_kernels();
-  if (stack.experts && !tile.follow(routes, stack, sizes)) return;
-  fetcher.aim(tile);
+  if (stack.experts && !tile.follow_groups(routes.groups, stack, sizes)) return;
+  fetcher.aim(tile, stack);
 #pragma unroll 1
   for (uint32_t i = 0; i < S::kStages - 1; ++i) fetcher.fetch(shared_address(&memory.stages[i]));
 

@@ -116,8 +116,10 @@ __device__ __forceinline__ uint64_t matrix_descriptor(const void* start) {
 #define NVFP4_LIST_16 NVFP4_LIST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NVFP4_LIST_24 NVFP4_LIST_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NVFP4_LIST_32 NVFP4_LIST_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define NVFP4_LIST_48 NVFP4_LIST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define NVFP4_LIST_64 NVFP4_LIST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NVFP4_LIST_40 NVFP4_LIST_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NVFP4_LIST_48 NVFP4_LIST_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define NVFP4_LIST_56 NVFP4_LIST_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define NVFP4_LIST_64 NVFP4_LIST_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
 #define NVFP4_LIST_80 NVFP4_LIST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define NVFP4_LIST_96 NVFP4_LIST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define NVFP4_LIST_128 NVFP4_LIST_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109" \
@@ -127,7 +129,9 @@ __device__ __forceinline__ uint64_t matrix_descriptor(const void* start) {
 #define NVFP4_SUMS_16(i) NVFP4_SUMS_8(i), NVFP4_SUMS_8(i + 8)
 #define NVFP4_SUMS_24(i) NVFP4_SUMS_16(i), NVFP4_SUMS_8(i + 16)
 #define NVFP4_SUMS_32(i) NVFP4_SUMS_16(i), NVFP4_SUMS_16(i + 16)
+#define NVFP4_SUMS_40(i) NVFP4_SUMS_32(i), NVFP4_SUMS_8(i + 32)
 #define NVFP4_SUMS_48(i) NVFP4_SUMS_32(i), NVFP4_SUMS_16(i + 32)
+#define NVFP4_SUMS_56(i) NVFP4_SUMS_32(i), NVFP4_SUMS_24(i + 32)
 #define NVFP4_SUMS_64(i) NVFP4_SUMS_32(i), NVFP4_SUMS_32(i + 32)
 #define NVFP4_SUMS_80(i) NVFP4_SUMS_64(i), NVFP4_SUMS_16(i + 64)
 #define NVFP4_SUMS_96(i) NVFP4_SUMS_64(i), NVFP4_SUMS_32(i + 64)
@@ -149,7 +153,9 @@ __device__ __forceinline__ uint64_t matrix_descriptor(const void* start) {
 NVFP4_WGMMA(32, 16, "{%16,%17,%18,%19}, %20")
 NVFP4_WGMMA(48, 24, "{%24,%25,%26,%27}, %28")
 NVFP4_WGMMA(64, 32, "{%32,%33,%34,%35}, %36")
+NVFP4_WGMMA(80, 40, "{%40,%41,%42,%43}, %44")
 NVFP4_WGMMA(96, 48, "{%48,%49,%50,%51}, %52")
+NVFP4_WGMMA(112, 56, "{%56,%57,%58,%59}, %60")
 NVFP4_WGMMA(128, 64, "{%64,%65,%66,%67}, %68")
 NVFP4_WGMMA(160, 80, "{%80,%81,%82,%83}, %84")
 NVFP4_WGMMA(192, 96, "{%96,%97,%98,%99}, %100")
