@@ -70,6 +70,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   if (attribute == 16) return *value = number_in("TEST_MULTIPROCESSORS", 132), 0;
   if (attribute == 75) return *value = major, 0;
   if (attribute == 76) return *value = minor, 0;
+  if (attribute == 120) return *value = major >= 9 && number_in("TEST_LARGEST_CLUSTER", 8) > 1, 0;
   if (attribute == 95) return *value = 1, 0;
   if (attribute == 97) return *value = number_in("TEST_SHARED_MEMORY", 232448), 0;
   return INVALID_VALUE;
@@ -167,6 +168,7 @@ int cuOccupancyMaxActiveClusters(int* count, const Kernel* kernel, const Config*
   const int status =
       cuOccupancyMaxActiveBlocksPerMultiprocessor(count, kernel, config->block[0], config->shared_memory);
   const int size = field((const char*)config->attributes[0] + 8, 4);
+  if (size > number_in("TEST_LARGEST_CLUSTER", 8)) return INVALID_CLUSTER_SIZE;
   return *count = *count * number_in("TEST_MULTIPROCESSORS", 132) / size, status;
 }
 

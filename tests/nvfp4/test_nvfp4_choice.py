@@ -147,6 +147,18 @@ def test_an_older_gpus_code_gets_no_cluster_and_no_dependent_launch(planned):
     ]
 
 
+@pytest.mark.parametrize("largest", [1, 2])
+def test_a_gpu_with_small_clusters_or_none(planned, largest):
+    _, launches = planned(EVERY_PRODUCT, TEST_LARGEST_CLUSTER=largest)
+    assert max(each["attributes"].get(CLUSTER, 1) for each in launches) == largest
+    assert all(sizes_of(each)["splits"] <= largest for each in launches if each["family"] == "hopper")
+
+
+def test_the_tensor_cores_rate_is_the_gpus_and_not_the_codes(planned):
+    rate, _ = planned("print(device.limits.multiplies_per_clock)", "8.9", TEST_COMPILED_FOR=80)
+    assert rate == ca.arch("8.9").bf16_multiplies_per_clock != ca.arch("8.0").bf16_multiplies_per_clock
+
+
 def test_a_stream_that_refuses_clusters_gets_no_splits(planned):
     """tests/data/driver.c gives that meaning to the stream 720."""
     _, launches = planned("for stream in (1, 720): launch(choose(device, product(1, 256, 65536)), stream)")

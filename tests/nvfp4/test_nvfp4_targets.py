@@ -92,6 +92,24 @@ def test_the_other_targets_have_it_where_the_registry_says(tmp_path, cuda_releas
     check_instructions(built_site(folder, ";".join(f"{t.capability}{suffix}" for t in targets)), targets)
 
 
+@pytest.mark.parametrize(("arches", "has_part"), [("9.0", True), ("12.1", False)])
+def test_the_hopper_kernel_is_built_only_where_it_runs(tmp_path, arches, has_part):
+    fatbins = list(bundled_site(tmp_path, arches).rglob("*hopper.fatbin"))
+    assert len(fatbins) == has_part
+    for fatbin in fatbins:
+        usage = run(tool("cuobjdump"), "--dump-resource-usage", fatbin).succeeded().out
+        shapes = re.findall(r"HopperILi(\d+)ELi\d+ELi\d+ELi(\d+)E.*\n\s*REG:(\d+)", usage)
+        assert len(shapes) == usage.count("REG:") > 0
+        # With fewer registers at the launch than hopper.cu counts on, setmaxnreg would wait for ever.
+        for rows, per_multiprocessor, registers in (map(int, each) for each in shapes):
+            assert registers == 65536 // ((2 * rows + 128) * per_multiprocessor) // 8 * 8
+        listing = (
+            run(tool("cuobjdump"), "-sass", fatbin, NVDISASM_PATH=tool("nvdisasm").parent).succeeded().out
+        )
+        # Where ptxas cannot keep a wgmma in flight, it silently makes each one a group of its own.
+        assert listing.count("HGMMA") == 4 * len(re.findall(r"HGMMA.*gsb0", listing)) == 8 * len(shapes)
+
+
 def test_the_oldest_and_newest_targets_of_cuda_12(tmp_path):
     home = toolkit_home("12.9")
     oldest, *_, newest = ca.load_registry().code_targets(ca.Version(12, 9))

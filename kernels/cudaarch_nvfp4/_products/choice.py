@@ -58,7 +58,9 @@ def plans(device: Device, product: Product) -> Iterator[Plan]:
 
 
 def _with_each_split(device: Device, whole: Plan) -> Iterator[Plan]:
-    for splits in (1,) if whole.gathers_tokens else _SPLITS:
+    # hopper.cu adds splits only in a cluster, and only without experts.
+    can_split = whole.kernel.family != HOPPER or (device.limits.has_clusters and not whole.sorts_routes)
+    for splits in _SPLITS if can_split else (1,):
         plan = whole._replace(splits=splits)
         shares, cols = plan.shares, plan.split_cols
         resident = device.place(plan.kernel, splits, shares).resident

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,10 @@ if TYPE_CHECKING:
     from .._cudaarch import DeviceLibrary
 
 # These are values of CUdevice_attribute. The clocks are in kilohertz.
-_CLOCK, _MULTIPROCESSORS, _MEMORY_CLOCK, _MEMORY_BUS_BITS, _SHARED_MEMORY_PER_SM = 13, 16, 36, 37, 81
+_CLOCK, _MULTIPROCESSORS, _MEMORY_CLOCK, _MEMORY_BUS_BITS = 13, 16, 36, 37
+_SHARED_MEMORY_PER_SM, _CLUSTER_LAUNCH = 81, 120
+# This is CUDA_ERROR_INVALID_CLUSTER_SIZE.
+INVALID_CLUSTER_SIZE = 912
 # This is CU_FUNC_ATTRIBUTE_PTX_VERSION, the capability that a kernel was compiled for, times 10.
 _COMPILED_FOR = 5
 # A GPU that shares the CPU's memory may report no clock for it, and an overlay may leave out the tensor
@@ -24,7 +28,7 @@ _LEAST_BYTES_PER_CLOCK, _LEAST_MULTIPLIES = 32, 256
 
 class Device:
     def __init__(self, index: int) -> None:
-        from .._cudaarch import arch, call_driver, gpu, load
+        from .._cudaarch import LoadError, arch, call_driver, gpu, load
 
         library: DeviceLibrary = load("_kernels", device=index)
         self.library, attribute = library, library.device_attribute
@@ -35,15 +39,18 @@ class Device:
         digits, handle = ctypes.c_int(), ctypes.c_void_p(library["sort_routes"].handle())
         with library.context():
             call_driver("cuKernelGetAttribute", ctypes.byref(digits), _COMPILED_FOR, handle, index)
-        code = arch(divmod(digits.value, 10))
+        code = own = arch(divmod(digits.value, 10))
+        # A GPU that is newer than the wheel's registry is taken to be as fast as the one whose code it runs.
+        with suppress(LoadError):
+            own = arch(gpu(index).capability)
         self.has_dependent_launch = code.supports("dependent-launch")
         # Memory transfers twice in each of its clocks.
         bytes_per_clock = 2 * attribute(_MEMORY_CLOCK) * attribute(_MEMORY_BUS_BITS) / 8 / attribute(_CLOCK)
         self.limits = Limits(
             attribute(_MULTIPROCESSORS),
             max(bytes_per_clock, _LEAST_BYTES_PER_CLOCK),
-            code.bf16_multiplies_per_clock or _LEAST_MULTIPLIES,
-            code.supports("clusters"),
+            own.bf16_multiplies_per_clock or _LEAST_MULTIPLIES,
+            code.supports("clusters") and bool(attribute(_CLUSTER_LAUNCH)),
         )
 
         names = (name.replace("nvfp4::", "") for name in library if library.can_launch(name))
@@ -68,4 +75,12 @@ class Device:
         return Placement(slots, most, kernel.shared_memory)
 
     def _ask_resident(self, kernel: Kernel, cluster: int, shared_memory: int) -> int:
-        return self.library[kernel.name].resident_thread_blocks(kernel.threads, shared_memory, cluster)
+        from .._cudaarch import DriverError
+
+        try:
+            return self.library[kernel.name].resident_thread_blocks(kernel.threads, shared_memory, cluster)
+        except DriverError as error:
+            # A slice of a GPU may have too few multiprocessors for the larger clusters.
+            if error.status != INVALID_CLUSTER_SIZE:
+                raise
+            return 0

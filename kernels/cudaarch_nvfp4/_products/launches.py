@@ -6,7 +6,7 @@ import struct
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._format.matrix import ceil_div
-from .device import Device
+from .device import INVALID_CLUSTER_SIZE, Device
 from .plan import HOPPER, Plan, Product
 from .tensor_maps import MapSizes, tensor_map
 
@@ -22,8 +22,6 @@ _GROUP_BYTES, _ROUTE_BYTES = 16, 8
 _WORD, _VECTOR_BYTES, _LINE_BYTES = 4, 16, 128
 _GATHERED_PER_THREAD = 4
 _PLAIN_THREAD_BLOCKS_PER_SM = 16
-# This is CUDA_ERROR_INVALID_CLUSTER_SIZE.
-_INVALID_CLUSTER_SIZE = 912
 
 
 class Multiplication(NamedTuple):
@@ -45,7 +43,7 @@ def prepare(device: Device, plan: Plan) -> Multiplication:
             launch(*arguments)
         except DriverError as error:
             # A stream of a green context may have too few multiprocessors in any one GPC.
-            if error.status != _INVALID_CLUSTER_SIZE:
+            if error.status != INVALID_CLUSTER_SIZE:
                 raise
             _prepare(device, plan._replace(splits=1)).launch(*arguments)
 
