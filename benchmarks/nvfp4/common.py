@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from cudaarch_nvfp4._self_test import timing
@@ -37,6 +37,10 @@ def host_microseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, fl
 def cold_copies(tensor: Tensor, nbytes: int | None = None) -> list[Tensor]:
     """Return enough copies to overflow the L2 cache, for an operation that touches `nbytes` of each."""
     return [tensor.clone() for _ in range(timing.copies_to_exceed_cache(nbytes or tensor.nbytes))]
+
+
+def mean_and_least(groups: Iterable[Sequence[float]]) -> list[str]:
+    return [f"{summary(ratios):.2f}" for ratios in groups for summary in (statistics.geometric_mean, min)]
 
 
 def table_row(*cells: object) -> None:

@@ -5,13 +5,13 @@ Our time includes sorting the routes. The peers get theirs sorted, and torch its
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import cudaarch_nvfp4 as nvfp4
 import humming_peer
 import torch
-from common import gpu_microseconds, heading, table_row
+from common import gpu_microseconds, heading, mean_and_least, table_row
 from cudaarch_nvfp4._self_test.timing import copies_to_exceed_cache
 from shapes import HELD_OUT_MIXTURES, TOKEN_COUNTS, TUNED_MIXTURES, Mixture
 from torch import Tensor
@@ -24,7 +24,10 @@ def grouped_mm(weights: Tensor, x: Tensor, ids: Tensor) -> Callable[[], Tensor]:
     return partial(torch._grouped_mm, gathered, weights.mT, offs=ends)
 
 
-def measure(model: str, mixture: Mixture, rows: int, cols: int, has_own_inputs: bool) -> None:
+def measure(
+    model: str, mixture: Mixture, rows: int, cols: int, has_own_inputs: bool
+) -> Iterator[list[float]]:
+    """Yield our speed-ups over the two peers, for each number of tokens."""
     wide = torch.randn(mixture.experts, rows, cols, dtype=torch.bfloat16, device="cuda") * 0.02
     experts = nvfp4.quantize_experts(wide)
     humming = humming_peer.layer_of(list(experts))
@@ -41,12 +44,19 @@ def measure(model: str, mixture: Mixture, rows: int, cols: int, has_own_inputs: 
             [grouped_mm(wide, x, ids) for ids in routes],
         )
         ours, *peers = (gpu_microseconds(lambda call: call(), each, is_heavy=tokens > 64) for each in calls)
-        table_row(model, f"{rows} x {cols}", tokens, ours, *peers, *(f"{each / ours:.2f}" for each in peers))
+        table_row(model, f"{rows} x {cols}", tokens, ours, *peers)
+        yield [each / ours for each in peers]
 
 
 if __name__ == "__main__":
-    columns = ("model", "an expert", "tokens", "ours", "Humming", "bf16", "over Humming", "over bf16")
-    heading("Microseconds of GPU time", *columns)
-    for model, mixture in (TUNED_MIXTURES | HELD_OUT_MIXTURES).items():
-        for layer in mixture.layers:
-            measure(model, mixture, *layer)
+    heading("Microseconds of GPU time", "model", "an expert", "tokens", "ours", "Humming", "bf16")
+    groups = {
+        title: [
+            list(measure(model, each, *layer)) for model, each in mixtures.items() for layer in each.layers
+        ]
+        for title, mixtures in {"Tuned shapes": TUNED_MIXTURES, "Held-out shapes": HELD_OUT_MIXTURES}.items()
+    }
+    for title, layers in groups.items():
+        heading(title, "tokens", "over Humming", "least", "over bf16", "least")
+        for tokens, *speed_ups in zip(TOKEN_COUNTS, *layers, strict=True):
+            table_row(tokens, *mean_and_least(zip(*speed_ups, strict=True)))

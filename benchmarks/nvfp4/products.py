@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import copy
-import statistics
 from typing import NamedTuple
 
 import cudaarch_nvfp4 as nvfp4
 import humming_peer
 import torch
-from common import cold_copies, gpu_microseconds, heading, table_row
+from common import cold_copies, gpu_microseconds, heading, mean_and_least, table_row
 from cudaarch_nvfp4._self_test.timing import copies_to_exceed_cache
 from shapes import HELD_OUT, ROW_COUNTS, TUNED
 from torch import Tensor
@@ -66,8 +65,7 @@ def summarize(title: str, results: list[Result]) -> None:
         group = [each for each in results if each.rows == rows]
         ratios = [[each.humming / each.ours for each in group], [each.bf16 / each.ours for each in group]]
         shares = [each.share_of_limit for each in group if each.shape[0] * each.shape[1] >= LARGE_WEIGHTS]
-        cells = (f"{summary(each):.2f}" for each in ratios for summary in (statistics.geometric_mean, min))
-        table_row(rows, *cells, f"{min(shares):.0%} to {max(shares):.0%}")
+        table_row(rows, *mean_and_least(ratios), f"{min(shares):.0%} to {max(shares):.0%}")
 
 
 if __name__ == "__main__":

@@ -132,6 +132,17 @@ def test_a_few_long_rows_are_split_across_the_gpu(planned, gpu):
     assert len(grids) == 2 and min(grids) >= LIMITS[gpu[1]][0] // 3 > 256 // 16
 
 
+@pytest.mark.parametrize(
+    "gpu", [("8.9", "RTX 4090"), ("12.0", "RTX 5090"), ("12.1", "DGX Spark")], ids=lambda gpu: gpu[1]
+)
+def test_prompts_get_the_tiled_kernel(planned, gpu):
+    script = """
+        plans = [choose(device, product(batch, 14336, 4096)) for batch in (1, 100, 512)]
+        print(json.dumps([plan and plan.kernel.family for plan in plans]))
+    """
+    assert planned(script, *gpu)[0] == ["few_rows", "tiled", "tiled"]
+
+
 def test_slow_memory_and_fast_tensor_cores_move_the_change_to_cublas(planned):
     script = "print(max(m for m in range(16, 40000, 112) if choose(device, product(m, 14336, 4096))))"
     b200, same_with_slow_memory = (planned(script, "10.0", each)[0] for each in ("H100", "DGX Spark"))

@@ -13,6 +13,10 @@ from .plan import FEW_ROWS, HOPPER, Kernel, Plan, Product
 # A cluster of more than eight needs an opt-in that not every GPU grants, and seven pack badly into a GPC.
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _LEAST_SPLIT_COLS = 256
+# Near a tie our kernels win, as they need no temporary matrix.
+_CUBLAS_MARGIN = 1.03
+# few_rows.cu loads and decodes the weights again for each few tokens, which pays only for small matrices.
+_MOST_FEW_ROWS = 64
 # More waves than this are even enough without splits.
 _MOST_SPLIT_WAVES = 3
 # sort_routes.cu counts in 48 KB of shared memory.
@@ -34,9 +38,9 @@ def choose(device: Device, product: Product) -> Plan | None:
 def _choose(device: Device, product: Product) -> Plan | None:
     estimates = {plan: estimate(device, plan) for plan in plans(device, product)}
     best = min(estimates, key=estimates.__getitem__, default=None)
-    if best and not product.routing and costs.cublas_clocks(product, device.limits) < estimates[best]:
-        return None
-    return best
+    if best is None or product.routing:
+        return best
+    return None if _CUBLAS_MARGIN * costs.cublas_clocks(product, device.limits) < estimates[best] else best
 
 
 def estimate(device: Device, plan: Plan) -> float:
@@ -49,7 +53,8 @@ def plans(device: Device, product: Product) -> Iterator[Plan]:
     kernels = [each for each in device.kernels if _takes(each, product)]
     for kernel in kernels:
         rivals = (other.tokens for other in kernels if other.family == kernel.family)
-        if any(product.batch <= tokens < kernel.tokens for tokens in rivals):
+        is_too_wide = any(product.batch <= tokens < kernel.tokens for tokens in rivals)
+        if is_too_wide or (kernel.family == FEW_ROWS and product.batch > _MOST_FEW_ROWS * product.experts):
             continue
         if not product.routing or kernel.family == FEW_ROWS:
             yield from _with_each_split(device, Plan(product, kernel))

@@ -11,14 +11,14 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from .._format.matrix import ceil_div
-from .plan import FEW_ROWS, HOPPER, TILED, Placement, Plan, Product
+from .plan import FEW_ROWS, HOPPER, TILED, Kernel, Placement, Plan, Product
 
 _PACKED_BYTES, _WIDE_BYTES = 4.5 / 8, 2
 # Long streams of reads reach this share of the memory's nominal bandwidth, and our kernels at best this
 # share of the tensor cores' nominal rate.
-_MEMORY_EFFICIENCY, _TENSOR_EFFICIENCY = 0.87, 0.92
+_MEMORY_EFFICIENCY, _TENSOR_EFFICIENCY = 0.87, 0.9
 # cuBLAS reaches this share of the tensor cores' rate. It and `dequantize` take this many clocks to start.
-_CUBLAS_EFFICIENCY, _CUBLAS_START = 0.78, 12000
+_CUBLAS_EFFICIENCY, _CUBLAS_START = 0.87, 12000
 
 
 class Limits(NamedTuple):
@@ -49,9 +49,9 @@ class Costs(NamedTuple):
 
 
 COSTS = {
-    FEW_ROWS: Costs(201.0, 7.49, 519.0, 0.0293, 4110.0, 223.0, 0.184, 1860.0, 0.852),
-    HOPPER: Costs(368.0, 1.79, 456.0, 0.0182, 4760.0, 194.0, 0.001, 1170.0, 0.327),
-    TILED: Costs(231.0, 7.4, 525.0, 0.001, 4630.0, 636.0, 0.24, 1520.0, 0.0462),
+    FEW_ROWS: Costs(200.0, 7.54, 519.0, 0.0293, 4120.0, 223.0, 0.183, 1860.0, 0.851),
+    HOPPER: Costs(374.0, 1.66, 453.0, 0.0182, 4750.0, 179.0, 0.001, 1200.0, 0.327),
+    TILED: Costs(228.0, 7.52, 529.0, 0.001, 4590.0, 640.0, 0.242, 1540.0, 0.0445),
 }
 # Sorting routes, gathering their tokens and adding up splits without clusters each take a launch.
 _SORT, _SORT_PER_ROUTE, _GATHER, _ADD_SPLITS = 7000, 1, 3000, 3000
@@ -90,6 +90,17 @@ def busy_thread_blocks(plan: Plan) -> int:
     return _busy_batch_tiles(plan) * plan.row_tiles * plan.splits
 
 
+def _step_clocks(kernel: Kernel, limits: Limits, costs: Costs) -> float:
+    tensor = 16 * 128 * kernel.tokens / (limits.multiplies_per_clock / 4) / _TENSOR_EFFICIENCY
+    issue = costs.issue_per_token * kernel.tokens
+    # wgmma runs while other weights are decoded. With mma.sync the two times were measured to add up.
+    return (
+        _slowest(costs.decode + issue, tensor)
+        if kernel.family == HOPPER
+        else costs.decode + max(issue, tensor)
+    )
+
+
 def clocks(plan: Plan, limits: Limits, placement: Placement, costs: Costs) -> float:
     kernel, weights, thread_blocks = plan.kernel, plan.product.weights, busy_thread_blocks(plan)
     # The busiest multiprocessor decides. It runs `together` thread blocks at a time.
@@ -97,9 +108,7 @@ def clocks(plan: Plan, limits: Limits, placement: Placement, costs: Costs) -> fl
     busiest = ceil_div(thread_blocks * together, placement.resident) if waves > 1 else together
 
     steps = kernel.rows / 16 * ceil_div(plan.split_cols, kernel.stage_cols) * kernel.stage_cols / 128
-    issue = costs.decode + costs.issue_per_token * kernel.tokens
-    tensor = 16 * 128 * kernel.tokens / (limits.multiplies_per_clock / 4) / _TENSOR_EFFICIENCY
-    step, warps = _slowest(issue, tensor), kernel.warps
+    step, warps = _step_clocks(kernel, limits, costs), kernel.warps
     steps_in_flight = kernel.rows / 16 * kernel.stage_cols / 128 * kernel.stages / warps
     latency = step + costs.load_latency / steps_in_flight
     tokens = min(kernel.tokens, plan.product.batch / _busy_batch_tiles(plan))
