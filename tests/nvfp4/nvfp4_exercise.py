@@ -47,5 +47,6 @@ for dtype, (rows, cols) in product(DTYPES, [(1, 1), (3, 64), (37, 72), (70, 131)
     launch.scale_sums(sums, cols, q.global_scale, q.global_scale, bias, dtype).cpu()
 
 if "--overrun" in sys.argv:
+    x = torch.zeros(1 << 20, dtype=torch.bfloat16).cuda()
     launch.plans_for(0).global_scale(BFLOAT16, x.numel() + 8)(0, x.data_ptr(), q.global_scale)
     torch.cuda.synchronize()
