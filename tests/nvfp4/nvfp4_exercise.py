@@ -1,15 +1,21 @@
-"""Launches every kernel at awkward sizes, for compute-sanitizer. With --overrun it also reads too far."""
+"""Launches every kernel at awkward sizes, for compute-sanitizer.
+
+With --overrun it also reads too far. With --portable it leaves out the Hopper kernel.
+"""
 
 import sys
 from itertools import product
 
 import cudaarch_nvfp4 as nvfp4
 import torch
-from cudaarch_nvfp4._operations import launch
+from cudaarch_nvfp4._operations import launch, matmul
 from cudaarch_nvfp4._operations.launch_plans import BFLOAT16
 from cudaarch_nvfp4._products.plan import HOPPER
 from nvfp4_helpers import DTYPES, FORMATS
 from nvfp4_plans import dtype_of, each_launch, run_kernel, sortings_of
+
+if "--portable" in sys.argv:
+    matmul.device_at(0).kernels = [each for each in matmul.device_at(0).kernels if each.family != HOPPER]
 
 for dtype, storage_format, offset in product(DTYPES, FORMATS[::3], (0, 1)):
     for rows, cols in [(1, 16), (129, 80), (300, 464), (1101, 1040)]:

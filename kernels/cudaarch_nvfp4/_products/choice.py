@@ -14,7 +14,7 @@ from .plan import FEW_ROWS, HOPPER, Kernel, Plan, Product
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _LEAST_SPLIT_COLS = 256
 # Near a tie our kernels win, as they need no temporary matrix.
-_CUBLAS_MARGIN = 1.03
+_CUBLAS_MARGIN = 1.1
 # few_rows.cu loads and decodes the weights again for each few tokens, which pays only for small matrices.
 _MOST_FEW_ROWS = 64
 # More waves than this are even enough without splits.
