@@ -71,10 +71,7 @@ def check_product(left: Tensor | QuantizedTensor, weight: QuantizedTensor, bias:
         raise ValueError(
             f"the input is on {device} and the weights are on {weight.device}: move one with .to()"
         )
-    if bias is not None and (
-        not isinstance(bias, Tensor) or bias.shape != (packed[0],) or bias.device != device
-    ):
-        raise ValueError(f"bias must be a tensor of shape ({packed[0]},) on {device}")
+    _check_bias(bias, (packed[0],), device)
 
 
 def check_routed_product(x: Tensor, experts: object, ids: object, bias: object) -> None:
@@ -98,10 +95,12 @@ def check_routed_product(x: Tensor, experts: object, ids: object, bias: object) 
         raise ValueError(
             f"x, experts and ids are on {device}, {experts.device} and {ids.device}: move them with .to()"
         )
-    if bias is not None and (
-        not isinstance(bias, Tensor) or bias.shape != (count, rows) or bias.device != device
-    ):
-        raise ValueError(f"bias must be a tensor of shape ({count}, {rows}) on {device}")
+    _check_bias(bias, (count, rows), device)
+
+
+def _check_bias(bias: object, shape: tuple[int, ...], device: torch.device) -> None:
+    if bias is not None and (not isinstance(bias, Tensor) or bias.shape != shape or bias.device != device):
+        raise ValueError(f"bias must be a tensor of shape {shape} on {device}")
 
 
 def check_bias_dtype(bias: Tensor | None, dtype: torch.dtype) -> None:

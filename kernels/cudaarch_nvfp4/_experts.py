@@ -12,22 +12,19 @@ from torch import Tensor
 from . import _stored
 from ._format import BLOCK, scales_shape
 from ._scales import checked
-from ._tensor import QuantizedTensor, assemble, check_parts
+from ._tensor import QuantizedParts, QuantizedTensor, assemble
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class QuantizedExperts:
-    """NVFP4 matrices of one shape, each with its own global scale. They are low nibble first and swizzled."""
+class QuantizedExperts(QuantizedParts):
+    """NVFP4 matrices of one shape, each with its own global scale. They are low nibble first and swizzled.
 
-    data: Tensor
-    """uint8 `[experts, N, K / 2]`."""
-    scales: Tensor
-    """float8_e4m3fn: for each expert, its swizzled scales with their padding."""
-    global_scale: Tensor
-    """float32 `[experts]`."""
+    `data` is `[experts, N, K / 2]`, and `global_scale` is `[experts]`. `scales` holds each expert's swizzled
+    scales with their padding.
+    """
 
     def __post_init__(self) -> None:
-        check_parts(self.data, self.scales, self.global_scale)
+        self._check_parts()
         packed = tuple(self.data.shape)
         if len(packed) != 3 or not packed[0] or packed[2] % (BLOCK // 2):
             raise ValueError(
@@ -66,20 +63,6 @@ class QuantizedExperts:
             torch.stack([each.scales.view(torch.uint8) for each in parts]).view(torch.float8_e4m3fn),
             torch.stack([each.global_scale for each in parts]),
         )
-
-    @property
-    def shape(self) -> torch.Size:
-        """The shape of the values, `[experts, N, K]`."""
-        experts, rows, packed = self.data.shape
-        return torch.Size((experts, rows, packed * 2))
-
-    @property
-    def device(self) -> torch.device:
-        return self.data.device
-
-    @property
-    def nbytes(self) -> int:
-        return self.data.nbytes + self.scales.nbytes + self.global_scale.nbytes
 
     def __len__(self) -> int:
         return self.data.shape[0]

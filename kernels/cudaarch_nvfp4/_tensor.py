@@ -33,48 +33,27 @@ def _check_part(name: str, part: object, dtype: torch.dtype) -> None:
         raise ValueError(f"{name} must be contiguous: pass {name}.contiguous()")
 
 
-def check_parts(data: Tensor, scales: Tensor, global_scale: Tensor) -> None:
-    """Check everything but their shapes."""
-    _check_part("data", data, torch.uint8)
-    _check_part("scales", scales, torch.float8_e4m3fn)
-    _check_part("global_scale", global_scale, torch.float32)
-    if not data.device == scales.device == global_scale.device:
-        raise ValueError(
-            f"data, scales and global_scale are on {data.device}, {scales.device} and "
-            f"{global_scale.device}: move them to one device"
-        )
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class QuantizedTensor:
-    """NVFP4 values. The nibble order and layout have no defaults, since a wrong guess decodes to noise."""
+class QuantizedParts:
+    """The three tensors that hold NVFP4 values. Each subclass says what their shapes are, and checks them."""
 
     data: Tensor
-    """uint8 `[..., K / 2]`: two E2M1 codes in each byte."""
+    """uint8: two E2M1 codes in each byte."""
     scales: Tensor
-    """float8_e4m3fn, one for 16 values: `[..., K / 16]`, or 2-D and padded if swizzled."""
+    """float8_e4m3fn, one for 16 values."""
     global_scale: Tensor
-    """A float32 scalar that multiplies every value."""
-    _: KW_ONLY
-    hi_first: bool
-    """Whether even elements are in the high nibble."""
-    layout: Layout
+    """float32. It multiplies every value of its matrix."""
 
-    def __post_init__(self) -> None:
+    def _check_parts(self) -> None:
         data, scales, global_scale = self.data, self.scales, self.global_scale
-        check_format(self.hi_first, self.layout)
-        check_parts(data, scales, global_scale)
-        packed = tuple(data.shape)
-        if not packed or packed[-1] % (BLOCK // 2):
-            raise ValueError(f"data needs a last dimension that is a multiple of 8, not {packed}")
-        expected = scales_shape((*packed[:-1], packed[-1] * 2), self.layout)
-        if scales.shape != expected:
+        _check_part("data", data, torch.uint8)
+        _check_part("scales", scales, torch.float8_e4m3fn)
+        _check_part("global_scale", global_scale, torch.float32)
+        if not data.device == scales.device == global_scale.device:
             raise ValueError(
-                f"{self.layout} scales of a {tuple(self.shape)} tensor have shape {expected}, "
-                f"not {tuple(scales.shape)}: check the layout"
+                f"data, scales and global_scale are on {data.device}, {scales.device} and "
+                f"{global_scale.device}: move them to one device"
             )
-        if global_scale.ndim:
-            raise ValueError(f"global_scale must have shape (), not {tuple(global_scale.shape)}")
 
     @property
     def shape(self) -> torch.Size:
@@ -89,6 +68,36 @@ class QuantizedTensor:
     @property
     def nbytes(self) -> int:
         return self.data.nbytes + self.scales.nbytes + self.global_scale.nbytes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor(QuantizedParts):
+    """NVFP4 values. The nibble order and layout have no defaults, since a wrong guess decodes to noise.
+
+    `data` is `[..., K / 2]`, and `global_scale` is a scalar. `scales` is `[..., K / 16]`, or 2-D and padded
+    if swizzled.
+    """
+
+    _: KW_ONLY
+    hi_first: bool
+    """Whether even elements are in the high nibble."""
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        data, scales, global_scale = self.data, self.scales, self.global_scale
+        check_format(self.hi_first, self.layout)
+        self._check_parts()
+        packed = tuple(data.shape)
+        if not packed or packed[-1] % (BLOCK // 2):
+            raise ValueError(f"data needs a last dimension that is a multiple of 8, not {packed}")
+        expected = scales_shape((*packed[:-1], packed[-1] * 2), self.layout)
+        if scales.shape != expected:
+            raise ValueError(
+                f"{self.layout} scales of a {tuple(self.shape)} tensor have shape {expected}, "
+                f"not {tuple(scales.shape)}: check the layout"
+            )
+        if global_scale.ndim:
+            raise ValueError(f"global_scale must have shape (), not {tuple(global_scale.shape)}")
 
     @property
     def requires_grad(self) -> bool:

@@ -25,13 +25,9 @@ def each_launch():
 
 def sortings_of(kernel, splits):
     """Return the values of `sorts_routes` with which a kernel takes experts."""
-    return (
-        [False, True]
-        if kernel.family == FEW_ROWS
-        else []
-        if kernel.family == HOPPER and splits > 1
-        else [True]
-    )
+    if kernel.family == FEW_ROWS:
+        return [False, True]
+    return [] if kernel.family == HOPPER and splits > 1 else [True]
 
 
 def run_kernel(device, kernel, splits, x, weights, bias=None, ids=None, sorts_routes=False):

@@ -79,9 +79,9 @@ def _busy_batch_tiles(plan: Plan) -> int:
     # The number of routes to an expert scatters around its mean, by about its root.
     matrices, tokens = _matrices_read(plan), plan.kernel.tokens
     mean = plan.product.batch / matrices
-    routes = NormalDist(mean, math.sqrt(max(mean - 1, 0.01)))
     if mean > 4 * tokens:
         return round(matrices * (mean / tokens + 0.5))
+    routes = NormalDist(mean, math.sqrt(max(mean - 1, 0.01)))
     return round(matrices * (1 + sum(1 - routes.cdf(full * tokens + 0.5) for full in range(1, 6))))
 
 

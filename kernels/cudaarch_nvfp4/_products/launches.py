@@ -35,7 +35,7 @@ def prepare(device: Device, plan: Plan) -> Multiplication:
     from .._cudaarch import DriverError
 
     launch, scratch_bytes = planned = _prepare(device, plan)
-    if plan.splits == 1 or not device.limits.has_clusters:
+    if not _is_cluster(device, plan):
         return planned
 
     def launch_if_clusters_fit(*arguments: int) -> None:
@@ -50,9 +50,13 @@ def prepare(device: Device, plan: Plan) -> Multiplication:
     return Multiplication(launch_if_clusters_fit, scratch_bytes)
 
 
+def _is_cluster(device: Device, plan: Plan) -> bool:
+    return plan.splits > 1 and device.limits.has_clusters
+
+
 def _prepare(device: Device, plan: Plan) -> Multiplication:
     product, kernel, is_hopper = plan.product, plan.kernel, plan.kernel.family == HOPPER
-    is_cluster = plan.splits > 1 and device.limits.has_clusters
+    is_cluster = _is_cluster(device, plan)
     _, resident, shared_memory = device.place(kernel, plan.splits, plan.shares)
     # A thread block of hopper.cu takes one tile after another, unless it has to add up splits.
     grid = (plan.shares if is_cluster else min(plan.shares, resident),) if is_hopper else plan.grid
