@@ -18,6 +18,14 @@ from ._tensor import QuantizedTensor
 _FLOAT32 = torch.finfo(torch.float32)
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
+# The search's global scale is this multiple of `global_scale`, which leaves room for larger block scales.
+SEARCH_HEADROOM = 1.75
+# The search tries the scale bytes from this far below that of `quantize` to this far above it.
+SEARCH_BELOW, SEARCH_ABOVE = 2, 6
+# Each column's weight is its share of the largest importance in its block, plus this.
+SEARCH_DAMPING = 2.0**-12
+_E4M3_MAX_BYTE = E4M3_NAN - 1
+
 
 def _pieces(length: int, like: Tensor, values_each: int = BLOCK) -> list[slice]:
     """Split the work, so that temporary tensors stay small and, on a CPU, fit its cache."""
@@ -48,10 +56,14 @@ def global_scale(x: Tensor) -> Tensor:
     return _divide(amax, E2M1_MAX * E4M3_MAX).clamp_(min=_FLOAT32.tiny)
 
 
-def quantize(
-    x: Tensor, scale: Tensor, hi_first: bool = False, layout: Layout = "swizzled"
+def _factor(step: Tensor) -> Tensor:
+    return torch.where(step == 0, 0.0, step.reciprocal().clamp_(max=_FLOAT32.max))
+
+
+def _quantize(
+    x: Tensor, scale: Tensor, hi_first: bool, layout: Layout, column_weights: Tensor | None
 ) -> QuantizedTensor:
-    """Convert `x` to NVFP4, with `scale` as the global scale."""
+    """Convert `x`. With `column_weights`, which is `[K / 16, 16]`, search for each block's scale."""
     blocks = x.detach().reshape(x.numel() // BLOCK, BLOCK)
     data = blocks.new_empty(data_shape(x.shape), dtype=torch.uint8)
     scales = blocks.new_empty(scales_shape(x.shape, "linear"), dtype=torch.float8_e4m3fn)
@@ -67,14 +79,68 @@ def quantize(
         amax = values.abs().amax(dim=1, keepdim=True)
         encodable = amax <= largest_encodable
         block_scale = (_divide(amax, E2M1_MAX) / g).clamp_(max=E4M3_MAX).to(torch.float8_e4m3fn)
-        step = g * block_scale.float()
-        factor = torch.where(step == 0, 0.0, step.reciprocal().clamp_(max=_FLOAT32.max))
-        codes = encode_e2m1(values * factor).mul_(encodable)
+        if column_weights is not None:
+            cols = torch.arange(piece.start, piece.start + len(values), device=x.device) % len(column_weights)
+            block_scale = _best_scales(values, amax, block_scale, g, column_weights[cols])
+        codes = encode_e2m1(values * _factor(g * block_scale.float())).mul_(encodable)
         even, odd = codes[:, 0::2], codes[:, 1::2]
         block_data[piece] = odd.add(even, alpha=16) if hi_first else even.add(odd, alpha=16)
         block_scales[piece] = torch.where(encodable, block_scale.view(torch.uint8), E4M3_NAN)
     scales = swizzle(scales) if layout == "swizzled" else scales
     return QuantizedTensor(data, scales, scale, hi_first=hi_first, layout=layout)
+
+
+def quantize(
+    x: Tensor, scale: Tensor, hi_first: bool = False, layout: Layout = "swizzled"
+) -> QuantizedTensor:
+    """Convert `x` to NVFP4, with `scale` as the global scale."""
+    return _quantize(x, scale, hi_first, layout, None)
+
+
+def _inverse(magnitude: Tensor) -> Tensor:
+    return magnitude.clamp(min=_FLOAT32.tiny).reciprocal_()
+
+
+def _round_to_e2m1_(sizes: Tensor) -> Tensor:
+    """Replace each magnitude by the value of its code, in fewer passes than encoding and decoding take."""
+    sizes.clamp_(max=E2M1_MAX)
+    power = (sizes.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=1.0)
+    # Around 2^22 times a power of two, float32 values lie half of that power apart, as those of E2M1 do.
+    return sizes.add_(power, alpha=2.0**22).sub_(power, alpha=2.0**22)
+
+
+def _sum_by_halves_(terms: Tensor) -> Tensor:
+    """Add the rows in a fixed order, which `torch.sum` does not promise."""
+    while (half := len(terms) // 2) > 0:
+        terms = terms[:half].add_(terms[half:])
+    return terms[0]
+
+
+def _best_scales(values: Tensor, amax: Tensor, plain: Tensor, g: Tensor, weights: Tensor) -> Tensor:
+    """Return each block's scale with the least weighted squared error. Ties go to the earlier candidate."""
+    # With a block in each column, every pass runs along contiguous memory.
+    sizes, weights = values.t().abs().contiguous(), weights.t().contiguous()
+    offsets = [0, *range(-SEARCH_BELOW, 0), *range(1, SEARCH_ABOVE + 1)]
+    first = plain.view(torch.uint8).view(-1).short()
+    candidates = torch.stack([first + each for each in offsets]).clamp_(0, _E4M3_MAX_BYTE).to(torch.uint8)
+    steps = g * candidates.view(torch.float8_e4m3fn).float()
+    # Errors are measured against the block's maximum, so that their squares neither overflow nor vanish.
+    unit = _inverse(amax.view(-1))
+    relative_sizes, errors = sizes * unit, torch.empty_like(steps)
+    for factor, relative_step, error in zip(_factor(steps), steps * unit, errors, strict=True):
+        misses = _round_to_e2m1_(sizes * factor).mul_(relative_step).sub_(relative_sizes)
+        error.copy_(_sum_by_halves_(misses.mul_(misses).mul_(weights)))
+    best = errors.nan_to_num_(nan=torch.inf, posinf=torch.inf).min(dim=0, keepdim=True).indices
+    return candidates.gather(0, best).view(-1, 1).view(torch.float8_e4m3fn)
+
+
+def quantize_by_search(x: Tensor, scale: Tensor, importance: Tensor | None = None) -> QuantizedTensor:
+    """Convert `x` as `quantize` does, but give each block the nearby scale with the least error."""
+    given = scale.new_ones(x.shape[-1]) if importance is None else importance.detach()
+    # NaN and infinity come from inputs that overflowed, so both count as the largest importance.
+    finite = given.nan_to_num(nan=_FLOAT32.max).clamp_(min=0.0).view(x.shape[-1] // BLOCK, BLOCK)
+    weights = (finite * _inverse(finite.amax(dim=1, keepdim=True))).add_(SEARCH_DAMPING)
+    return _quantize(x, scale, False, "swizzled", weights)
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:

@@ -9,7 +9,7 @@ import cudaarch_nvfp4 as nvfp4
 import pytest
 import torch
 from cudaarch_nvfp4 import _torch_private
-from cudaarch_nvfp4._operations import operators, tensor_cores
+from cudaarch_nvfp4._operations import gradients, operators, tensor_cores
 from nvfp4_helpers import assert_same_bits, assert_same_quantized
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -32,7 +32,7 @@ def test_opcheck(device, swizzled):
     weight = operators.flatten(q)
     calls = [
         (operators.global_scale, (x,)),
-        (operators.link_to_input, (q.global_scale, x)),
+        (gradients.link_to_input, (q.global_scale, x)),
         (operators.quantize, (x.transpose(0, 1), q.global_scale, False, swizzled)),
         (operators.dequantize, (*weight, torch.float16)),
         (operators.linear, (x, None, *weight)),

@@ -12,13 +12,13 @@ from .._experts import QuantizedExperts
 from .._format import Layout
 from .._tensor import QuantizedTensor, check_format
 from .._torch_private import can_skip_dispatcher
-from . import launch, matmul, operators, tensor_cores
+from . import gradients, launch, matmul, operators, tensor_cores
 from .repeats import Repeats
 
 _quantizers: Repeats[launch.Quantizer] = Repeats()
 
 
-def _given_scale(scale: Tensor | float, x: Tensor) -> Tensor | float:
+def given_scale(scale: Tensor | float, x: Tensor) -> Tensor | float:
     """Return a checked number if the value is on the host, or else a float32 scalar on the device of `x`."""
     if not isinstance(scale, Tensor):
         if isinstance(scale, bool) or not isinstance(scale, (float, int, Real)):
@@ -30,7 +30,7 @@ def _given_scale(scale: Tensor | float, x: Tensor) -> Tensor | float:
             raise ValueError(f"global_scale must be one number, not a tensor of shape {tuple(scale.shape)}")
         scale = scale.reshape(())
     if scale.is_cpu and can_skip_dispatcher(scale, scale.requires_grad):
-        return _given_scale(scale.item(), x)
+        return given_scale(scale.item(), x)
     if scale.dtype != torch.float32 or scale.device != x.device:
         return scale.to(x.device, torch.float32)
     return scale
@@ -67,7 +67,7 @@ def quantize(
             return run(x, global_scale)
     _checks.check_values(x)
     check_format(hi_first, layout)
-    scale = None if global_scale is None else _given_scale(global_scale, x)
+    scale = None if global_scale is None else given_scale(global_scale, x)
     direct = can_skip_dispatcher(x, x.requires_grad)
     if direct and x.is_cuda:
         kind: type = type(scale)
@@ -84,7 +84,7 @@ def quantize(
     swizzled = layout == "swizzled"
     data, scales = operators.quantize(x.detach(), scale.detach(), hi_first, swizzled)
     if x.requires_grad and torch.is_grad_enabled() and not scale.requires_grad:
-        scale = operators.link_to_input(scale, x)
+        scale = gradients.link_to_input(scale, x)
     return operators.unflatten(data, scales, scale, hi_first, swizzled)
 
 
@@ -98,7 +98,7 @@ def quantize_experts(weights: Tensor) -> QuantizedExperts:
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """Return the values of `q`, rounded to `dtype` and clamped to its finite range."""
-    _checks.check_quantized("q", q)
+    q = _checks.as_quantized("q", q)
     _checks.check_dtype("dtype", dtype)
     if not can_skip_dispatcher(q.data, q.requires_grad):
         out: Tensor = operators.dequantize(*operators.flatten(q), dtype)
@@ -106,7 +106,7 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tenso
     return launch.dequantize(q, dtype) if q.data.is_cuda else reference.dequantize(q, dtype)
 
 
-def _in_result_type(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def in_result_type(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     kind = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
         x = x.to(torch.get_autocast_dtype(kind))
@@ -118,9 +118,9 @@ def _in_result_type(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | No
 def linear(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """Compute `x @ dequantize(q).T + bias` in the type of `x`, with float32 sums. `x` is not quantized."""
     _checks.check_values(x)
-    _checks.check_quantized("q", q)
+    q = _checks.as_quantized("q", q)
     _checks.check_product(x, q, bias)
-    x, bias = _in_result_type(x, bias)
+    x, bias = in_result_type(x, bias)
     if not can_skip_dispatcher(
         x, x.requires_grad or q.requires_grad or (bias is not None and bias.requires_grad)
     ):
@@ -133,6 +133,7 @@ def routed_linear(x: Tensor, experts: QuantizedExperts, ids: Tensor, bias: Tenso
     """Apply `linear` to each token with each of its experts. The result is `[..., k, N]` for ids `[..., k]`.
 
     `x` is `[..., K]`, or `[..., k, K]` with an input for each id. An id outside the stack gives zeros.
+    `x` and `bias` have gradients. Computing that of `x` waits for the GPU.
 
     >>> experts = quantize_experts(torch.tensor([1.0, 2.0, 3.0]).view(3, 1, 1).repeat(1, 1, 16))
     >>> routed_linear(torch.ones(2, 16), experts, torch.tensor([[2, 0], [1, -1]])).round().tolist()
@@ -140,7 +141,7 @@ def routed_linear(x: Tensor, experts: QuantizedExperts, ids: Tensor, bias: Tenso
     """
     _checks.check_values(x)
     _checks.check_routed_product(x, experts, ids, bias)
-    x, bias = _in_result_type(x, bias)
+    x, bias = in_result_type(x, bias)
     if not can_skip_dispatcher(x, x.requires_grad or (bias is not None and bias.requires_grad)):
         scales = experts.scales.view(torch.uint8)
         out: Tensor = operators.routed_linear(x, bias, ids, experts.data, scales, experts.global_scale)
@@ -156,8 +157,8 @@ def scaled_mm(
 
     The shapes are `[..., K]` and `[N, K]`.
     """
-    _checks.check_quantized("qa", qa)
-    _checks.check_quantized("qb", qb)
+    qa = _checks.as_quantized("qa", qa)
+    qb = _checks.as_quantized("qb", qb)
     _checks.check_dtype("dtype", dtype)
     _checks.check_product(qa, qb, bias)
     _checks.check_bias_dtype(bias, dtype)

@@ -1,4 +1,7 @@
-"""The operations as torch operators, for compilers, tracers and autograd. Plain eager calls skip them."""
+"""The operations as torch operators, for compilers, tracers and autograd. Plain eager calls skip them.
+
+gradients.py gives them their backward passes.
+"""
 
 from typing import Any
 
@@ -13,7 +16,7 @@ from . import launch, matmul, tensor_cores
 
 # Several wheels may bundle this package, so each copy registers its operators under its own name.
 NAMESPACE = _checks.PACKAGE.replace(".", "__")
-_DEVICES = ("cpu", "cuda")
+DEVICES = ("cpu", "cuda")
 
 
 def _layout(swizzled: bool) -> Layout:
@@ -31,7 +34,7 @@ def unflatten(data: Tensor, scales: Tensor, g: Tensor, hi_first: bool, swizzled:
     )
 
 
-@torch.library.custom_op(f"{NAMESPACE}::global_scale", mutates_args=(), device_types=_DEVICES)
+@torch.library.custom_op(f"{NAMESPACE}::global_scale", mutates_args=(), device_types=DEVICES)
 def global_scale(x: Tensor) -> Tensor:
     _checks.check_values(x)
     return launch.global_scale(x) if x.is_cuda else reference.global_scale(x)
@@ -42,7 +45,7 @@ def _(x: Tensor) -> Tensor:
     return x.new_empty((), dtype=torch.float32)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::quantize", mutates_args=(), device_types=_DEVICES)
+@torch.library.custom_op(f"{NAMESPACE}::quantize", mutates_args=(), device_types=DEVICES)
 def quantize(x: Tensor, g: Tensor, hi_first: bool, swizzled: bool) -> tuple[Tensor, Tensor]:
     _checks.check_values(x)
     _checks.check_blocks(x.shape)
@@ -52,15 +55,17 @@ def quantize(x: Tensor, g: Tensor, hi_first: bool, swizzled: bool) -> tuple[Tens
     return q.data, q.scales.view(torch.uint8)
 
 
-@quantize.register_fake
-def _(x: Tensor, g: Tensor, hi_first: bool, swizzled: bool) -> tuple[Tensor, Tensor]:
+def fake_quantize(x: Tensor, g: Tensor, hi_first: bool, swizzled: bool) -> tuple[Tensor, Tensor]:
     return (
         x.new_empty(data_shape(x.shape), dtype=torch.uint8),
         x.new_empty(scales_shape(x.shape, _layout(swizzled)), dtype=torch.uint8),
     )
 
 
-@torch.library.custom_op(f"{NAMESPACE}::dequantize", mutates_args=(), device_types=_DEVICES)
+quantize.register_fake(fake_quantize)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::dequantize", mutates_args=(), device_types=DEVICES)
 def dequantize(
     data: Tensor, scales: Tensor, g: Tensor, hi_first: bool, swizzled: bool, dtype: torch.dtype
 ) -> Tensor:
@@ -74,23 +79,33 @@ def _(data: Tensor, scales: Tensor, g: Tensor, hi_first: bool, swizzled: bool, d
     return data.new_empty((*data.shape[:-1], data.shape[-1] * 2), dtype=dtype)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::linear", mutates_args=(), device_types=_DEVICES)
-def linear(
+def checked_weights(
     x: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, g: Tensor, hi_first: bool, swizzled: bool
-) -> Tensor:
+) -> QuantizedTensor:
+    """Check the arguments of `linear`, and return its weights."""
     q = unflatten(data, scales, g, hi_first, swizzled)
     _checks.check_values(x)
     _checks.check_product(x, q, bias)
     _checks.check_bias_dtype(bias, x.dtype)
+    return q
+
+
+@torch.library.custom_op(f"{NAMESPACE}::linear", mutates_args=(), device_types=DEVICES)
+def linear(
+    x: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, g: Tensor, hi_first: bool, swizzled: bool
+) -> Tensor:
+    q = checked_weights(x, bias, data, scales, g, hi_first, swizzled)
     return (matmul.linear(x, q, bias) if x.is_cuda else reference.linear(x, q, bias)).contiguous()
 
 
-@linear.register_fake
-def _(x: Tensor, bias: Tensor | None, data: Tensor, *rest: object) -> Tensor:
+def fake_linear(x: Tensor, bias: Tensor | None, data: Tensor, *rest: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], data.shape[0]))
 
 
-@torch.library.custom_op(f"{NAMESPACE}::routed_linear", mutates_args=(), device_types=_DEVICES)
+linear.register_fake(fake_linear)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::routed_linear", mutates_args=(), device_types=DEVICES)
 def routed_linear(
     x: Tensor, bias: Tensor | None, ids: Tensor, data: Tensor, scales: Tensor, g: Tensor
 ) -> Tensor:
@@ -107,7 +122,7 @@ def _(x: Tensor, bias: Tensor | None, ids: Tensor, data: Tensor, *rest: object) 
     return x.new_empty((*ids.shape, data.shape[1]))
 
 
-@torch.library.custom_op(f"{NAMESPACE}::scaled_mm", mutates_args=(), device_types=_DEVICES)
+@torch.library.custom_op(f"{NAMESPACE}::scaled_mm", mutates_args=(), device_types=DEVICES)
 def scaled_mm(
     a_data: Tensor,
     a_scales: Tensor,
@@ -132,60 +147,3 @@ def _(*arguments: Any) -> Tensor:
     a_data, b_data, dtype = arguments[0], arguments[5], arguments[-1]
     out: Tensor = a_data.new_empty((*a_data.shape[:-1], b_data.shape[0]), dtype=dtype)
     return out
-
-
-@torch.library.custom_op(f"{NAMESPACE}::tie", mutates_args=())
-def link_to_input(g: Tensor, x: Tensor) -> Tensor:
-    """Copy `g`, so that autograd sees it as a function of `x` and backward can refuse the gradient.
-
-    The codes are integers, so the scale is the only output that can carry that link.
-    """
-    return g.clone()
-
-
-@link_to_input.register_fake
-def _(g: Tensor, x: Tensor) -> Tensor:
-    return torch.empty_like(g)
-
-
-# The refusal is an operator so that a compiled graph raises when backward runs, not when it is traced.
-@torch.library.custom_op(f"{NAMESPACE}::refuse_gradient", mutates_args=())
-def _refuse_gradient(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError(
-        "NVFP4 has no gradient through quantization, routed_linear or scaled_mm: "
-        "quantize x.detach(), or under torch.no_grad(). Only linear has one, for its x and bias"
-    )
-
-
-@_refuse_gradient.register_fake
-def _(grad: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return grad.new_empty(shape, dtype=dtype)
-
-
-def _save_input_types(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.input_types = [(value.shape, value.dtype) if isinstance(value, Tensor) else None for value in inputs]
-
-
-def _refusals(ctx: Any, grad: Tensor, first: int = 0) -> tuple[Tensor | None, ...]:
-    wanted = list(zip(ctx.needs_input_grad, ctx.input_types, strict=True))[first:]
-    return tuple(_refuse_gradient(grad, *types) if needed else None for needed, types in wanted)
-
-
-def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    _save_input_types(ctx, inputs, output)
-    ctx.save_for_backward(*inputs[2:5])
-    ctx.format = inputs[5:]
-
-
-def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x_grad = bias_grad = None
-    if ctx.needs_input_grad[0]:
-        x_grad = grad @ dequantize(*ctx.saved_tensors, *ctx.format, grad.dtype)
-    if ctx.needs_input_grad[1]:
-        bias_grad = grad.sum_to_size(grad.shape[-1])
-    return x_grad, bias_grad, *_refusals(ctx, grad, first=2)
-
-
-linear.register_autograd(_linear_backward, setup_context=_save_weights)
-for _operator in (global_scale, link_to_input, dequantize, routed_linear, scaled_mm):
-    _operator.register_autograd(_refusals, setup_context=_save_input_types)

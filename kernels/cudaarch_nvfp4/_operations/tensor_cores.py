@@ -10,6 +10,7 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from .. import reference
+from .._format import BLOCK
 from .._tensor import QuantizedTensor
 from . import launch, matmul
 
@@ -27,6 +29,8 @@ AVOIDED_FAULTS = ("nvfp4-partial-tiles", "nvfp4-tensor-scale")
 # Weights are padded to a multiple of this many rows, which avoids nvfp4-partial-tiles. The scales need no
 # more padding, since it divides the rows of a swizzle tile.
 _WEIGHT_ROW_MULTIPLE = 64
+# cuBLAS reads rows of codes that are whole 16-byte vectors.
+K_MULTIPLE = 32
 _ALTERNATIVE = "use linear(x, q), which takes the same weights"
 
 
@@ -47,9 +51,10 @@ def cublas_version() -> str:
 
 
 def check_sizes(b: QuantizedTensor) -> None:
-    if b.shape[1] % 32:
+    if b.shape[1] % K_MULTIPLE:
         raise ValueError(
-            f"scaled_mm needs K to be a multiple of 32, not {b.shape[1]}: pad with zeros, or use linear"
+            f"scaled_mm needs K to be a multiple of {K_MULTIPLE}, not {b.shape[1]}: "
+            "pad with zeros, or use linear"
         )
 
 
@@ -61,7 +66,31 @@ def scaled_mm(a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, dtype
 
 
 def multiply(a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out = launch.scale_sums(block_sums(a, b), b.shape[0], a.global_scale, b.global_scale, bias, dtype)
+    return _scaled(block_sums(a, b), a, b, bias, dtype)
+
+
+def emulate(a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Compute what `multiply` does, apart from the order of its sums, without FP4 tensor cores."""
+    if a.data.is_cpu:
+        return reference.scaled_mm(a, b, bias, dtype)
+    from .._cudaarch import supports
+
+    # A code times a block scale has at most six significant bits, so bf16 holds it exactly.
+    has_bf16 = supports("bf16", device=a.data.get_device())
+    exact_type, one = torch.bfloat16 if has_bf16 else torch.float32, a.global_scale.new_ones(())
+    left, right = (launch.dequantize(replace(q, global_scale=one), exact_type) for q in (a, b))
+    if padding := -len(right) % BLOCK:
+        right = torch.nn.functional.pad(right, (0, 0, 0, padding))
+    left = left.view(a.shape[:-1].numel(), a.shape[-1])
+    with torch.autocast("cuda", enabled=False):
+        sums = torch.mm(left, right.t(), out_dtype=torch.float32) if has_bf16 else left @ right.t()
+    return _scaled(sums, a, b, bias, dtype)
+
+
+def _scaled(
+    sums: Tensor, a: QuantizedTensor, b: QuantizedTensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    out = launch.scale_sums(sums, b.shape[0], a.global_scale, b.global_scale, bias, dtype)
     return out.view(*a.shape[:-1], b.shape[0])
 
 
