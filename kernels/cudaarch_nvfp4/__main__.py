@@ -33,6 +33,7 @@ def _bandwidth() -> str:
 _CHECKS: dict[str, Callable[[], Outcome]] = {
     "conversion": conversions.check_instructions,
     "reference": conversions.check_equality,
+    "search": conversions.check_search,
     "linear": products.check_linear,
     "kernels": products.check_each_kernel,
     "experts": products.check_experts,

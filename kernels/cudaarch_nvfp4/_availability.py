@@ -85,6 +85,7 @@ def _visible_gpu(index: int | None) -> int:
         )
     if index is None:
         return torch.cuda.current_device()
-    if not 0 <= index < (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if not 0 <= index < count:
         raise RuntimeError(f"there is no GPU {index}: the index must be from 0 to {count - 1}")
     return index

@@ -5,7 +5,7 @@ from pathlib import Path
 import cudaarch_nvfp4 as nvfp4
 import pytest
 import torch
-from cudaarch_nvfp4._operations import operators
+from cudaarch_nvfp4._operations import gradients, launch, operators
 from nvfp4_helpers import (
     FORMATS,
     assert_same_bits,
@@ -136,14 +136,84 @@ def test_a_graph_follows_new_routes(cuda, tokens):
         assert_same_bits(actual, mixture(x, *weights)[0])
 
 
-def test_the_operator_autocast_and_gradients(device):
+def test_the_operators_and_autocast(device):
     x, _, up, _ = mixture_inputs(4, device)
     ids, parts = routes(4, 6, 2, device), (up.data, up.scales.view(torch.uint8), up.global_scale)
-    assert set(torch.library.opcheck(operators.routed_linear, (x, None, ids, *parts)).values()) == {"SUCCESS"}
+    bias = x.new_ones(6, 96, requires_grad=True)
+    for operator, arguments in [
+        (operators.routed_linear, (x, None, ids, *parts)),
+        (operators.routed_linear, (x.clone().requires_grad_(), bias, ids, *parts)),
+        (gradients.route_gradients, (x.new_ones(4, 2, 96), ids, *parts)),
+    ]:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
     with torch.autocast(device, torch.bfloat16):
         assert_same_bits(nvfp4.routed_linear(x.float(), up, ids), nvfp4.routed_linear(x, up, ids))
-    with pytest.raises(RuntimeError, match=r"no gradient through .*routed_linear"):
-        nvfp4.routed_linear(x.requires_grad_(), up, ids).sum().backward()
+
+
+def check_gradients(product, x, experts, ids):
+    """Compare with autograd in float64. Ids outside the stack must pass nothing back, not even NaN."""
+    x, bias = x.requires_grad_(), x.new_ones(experts.shape[:2], requires_grad=True)
+    inside = ((ids >= 0) & (ids < len(experts)))[..., None]
+    upstream = torch.randn(*ids.shape, experts.shape[1], device=x.device).to(x.dtype)
+    actual = torch.autograd.grad(product(x, experts, ids, bias), (x, bias), upstream.where(inside, torch.nan))
+
+    wide = [each.detach().double().requires_grad_() for each in (x, bias)]
+    chosen = ids.clamp(0, len(experts) - 1)
+    weights = torch.stack([exact_values(each) for each in experts]).double()[chosen]
+    inputs = wide[0] if x.ndim > ids.ndim else wide[0].unsqueeze(-2)
+    exact = (weights * inputs.unsqueeze(-2)).sum(-1) + wide[1][chosen]
+    expected = torch.autograd.grad(exact, wide, upstream.double() * inside)
+    for found, wanted in zip(actual, expected, strict=True):
+        assert (found.shape, found.dtype) == (wanted.shape, x.dtype)
+        assert relative_error(found, wanted) <= torch.finfo(x.dtype).eps + 1e-6
+        assert not found[wanted == 0].any()
+
+
+@each_dtype
+@pytest.mark.parametrize("id_type", [torch.int64, torch.int32], ids=str)
+@pytest.mark.parametrize("shape", [(2, 9, 64), (2, 9, 3, 64)], ids=["shared", "own"])
+def test_gradients_for_x_and_bias(device, dtype, id_type, shape):
+    # A token may name one expert twice, and no token names the last.
+    ids = torch.randint(-1, 4, (2, 9, 3), device=device, dtype=id_type)
+    ids[0, 0] = torch.tensor([5, torch.iinfo(id_type).max, torch.iinfo(id_type).min])
+    x = torch.randn(shape, device=device).to(dtype)
+    check_gradients(nvfp4.routed_linear, x, random_experts(5, 40, 64, device), ids)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_gradients(device, dynamic):
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(nvfp4.routed_linear, fullgraph=True, dynamic=dynamic, backend=backend)
+    for tokens in (3, 50):
+        x, _, up, _ = mixture_inputs(tokens, device)
+        check_gradients(compiled, x, up, routes(tokens, 6, 2, device) - 1)
+
+
+def test_backward_dequantizes_each_named_expert_once(device, monkeypatch):
+    x, _, up, _ = mixture_inputs(20, device)
+    out = nvfp4.routed_linear(x.requires_grad_(), up, torch.tensor([4, 1, -1], device=device).expand(20, 3))
+    module, seen = launch if device == "cuda" else nvfp4.reference, []
+    dequantize = module.dequantize
+    monkeypatch.setattr(module, "dequantize", lambda q, dtype: seen.append(q) or dequantize(q, dtype))
+    out.sum().backward()
+    for q, index in zip(seen, (1, 4), strict=True):
+        assert_same_quantized(q, up[index])
+
+
+@pytest.mark.parametrize(("tokens", "each"), [(0, 2), (3, 0)])
+def test_gradients_of_nothing(device, tokens, each):
+    x, bias = (torch.ones(shape, device=device, requires_grad=True) for shape in ((tokens, 64), (2, 8)))
+    experts, ids = random_experts(2, 8, 64, device), routes(tokens, 2, each, device)
+    nvfp4.routed_linear(x, experts, ids, bias).sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x)) and torch.equal(bias.grad, torch.zeros_like(bias))
+
+
+def test_a_gradient_for_the_experts_scales_is_refused():
+    x, _, up, _ = mixture_inputs(4, "cpu")
+    up.global_scale.requires_grad_()
+    with pytest.raises(RuntimeError, match="Only linear and routed_linear have one, for their x and bias"):
+        nvfp4.routed_linear(x, up, routes(4, 6, 2)).sum().backward()
 
 
 def test_a_stack_holds_its_experts_bit_for_bit(device):

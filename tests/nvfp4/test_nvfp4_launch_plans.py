@@ -51,6 +51,22 @@ def test_quantize_covers_every_block_and_all_padding(planned):
     assert launches[1]["arguments"][4] == struct.pack("f", 0.5)
 
 
+def test_the_search_covers_every_block_and_all_padding(planned):
+    _, launches = planned("""
+        plans.quantize_by_search(BFLOAT16, Matrix(8192, 4096, False, True), False)(0, 1, 2, 3, 4, 0)
+        plans.quantize_by_search(FLOAT16, Matrix(129, 80, False, True), False)(0, 1, 2, 3, 4, 5)
+        plans.quantize_by_search(FLOAT32, Matrix(33, 144, False, True), True)(0, 1, 2, 3, 4, 5)
+        plans.quantize_by_search(FLOAT32, Matrix(0, 16, False, True), False)(0, 0, 0, 0, 4, 5)
+    """)
+    assert outline(launches) == [
+        ("quantize_by_search<BFloat16, RowWalk<1>>", 8192 * 256 // THREADS),
+        ("quantize_by_search<Float16, RowWalk<1>>", 3 + 1),
+        ("quantize_by_search<Float32, ColumnWalk>", 2 * 2 + 2),
+    ]
+    assert [each["arguments"][4] for each in launches] == [struct.pack("P", each) for each in (0, 5, 5)]
+    assert [each["arguments"][-1] for each in launches] == [struct.pack("I", each) for each in (0, 1, 2)]
+
+
 def test_the_layout_is_packed_as_the_kernels_declare_it(planned, tmp_path):
     _, (launch,) = planned("plans.dequantize(FLOAT32, Matrix(129, 80, True, False))(0, 1, 2, 3, 4)")
     assert outline([launch]) == [("dequantize<Float32, 2>", 6)]

@@ -179,6 +179,7 @@ FIRST_CALL = """
 import torch
 from demo import nvfp4
 assert nvfp4.dequantize(nvfp4.quantize(torch.ones(16))).sum() == 16
+print(bool(nvfp4.is_available()), nvfp4.is_available())
 nvfp4.quantize(torch.ones(16, device="cuda"))
 """
 
@@ -190,6 +191,7 @@ def test_a_wheel_for_another_gpu_raises_the_loaders_error(cuda, tmp_path):
     (held,) = ca.resolve(other, prefers=["fp4"])
     first_call, self_test = python("-c", FIRST_CALL, cwd=site), python("-m", "demo.nvfp4", cwd=site)
     assert "LoadError" in first_call.err and "Traceback" not in self_test.text
+    assert first_call.out.startswith("False ") and first_call.out.removeprefix("False ") in first_call.err
     for result in (first_call, self_test):
         assert result.status == 1 and "no kernel image" not in result.text
         assert torch.cuda.get_device_name() in result.err and f"the wheel holds: {held}" in result.err

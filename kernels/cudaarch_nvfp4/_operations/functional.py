@@ -142,7 +142,9 @@ def routed_linear(x: Tensor, experts: QuantizedExperts, ids: Tensor, bias: Tenso
     _checks.check_values(x)
     _checks.check_routed_product(x, experts, ids, bias)
     x, bias = in_result_type(x, bias)
-    if not can_skip_dispatcher(x, x.requires_grad or (bias is not None and bias.requires_grad)):
+    if not can_skip_dispatcher(
+        x, x.requires_grad or experts.global_scale.requires_grad or (bias is not None and bias.requires_grad)
+    ):
         scales = experts.scales.view(torch.uint8)
         out: Tensor = operators.routed_linear(x, bias, ids, experts.data, scales, experts.global_scale)
         return out

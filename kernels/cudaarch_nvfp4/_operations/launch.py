@@ -99,6 +99,10 @@ def global_scale(x: Tensor) -> Tensor:
     return scale
 
 
+def _is_transposed(x: Tensor) -> bool:
+    return x.ndim == 2 and x.t().is_contiguous()
+
+
 @lru_cache(PLANS_KEPT)
 def quantizer(
     device: int,
@@ -114,7 +118,7 @@ def quantizer(
     _checks.check_blocks(shape)
 
     def quantize_view(x: Tensor, scale: Any) -> QuantizedTensor:
-        is_transposed = x.ndim == 2 and x.t().is_contiguous()
+        is_transposed = _is_transposed(x)
         quantize = quantizer(device, shape, dtype, True, hi_first, layout, scale_type, is_transposed)
         return quantize(x if is_transposed else x.contiguous(), scale)
 
@@ -147,6 +151,35 @@ def quantizer(
 
 def quantize(x: Tensor, scale: Tensor, hi_first: bool, layout: Layout) -> QuantizedTensor:
     return quantizer(x.get_device(), x.shape, x.dtype, x.is_contiguous(), hi_first, layout, Tensor)(x, scale)
+
+
+@lru_cache(PLANS_KEPT)
+def _plan_search(
+    device: int, shape: Sizes, dtype: torch.dtype, is_transposed: bool
+) -> tuple[Launch, TensorSpec, TensorSpec]:
+    matrix = matrix_of(shape, False, "swizzled")
+    return (
+        plans_for(device).quantize_by_search(VALUE_TYPES[dtype], matrix, is_transposed),
+        contiguous_spec(data_shape(shape), torch.uint8),
+        contiguous_spec(scales_shape(shape, "swizzled"), torch.float8_e4m3fn),
+    )
+
+
+def quantize_by_search(x: Tensor, scale: Tensor, importance: Tensor | None) -> QuantizedTensor:
+    """`importance` is contiguous float32."""
+    is_transposed = not x.is_contiguous() and _is_transposed(x)
+    x, device = x if is_transposed else x.contiguous(), x.get_device()
+    launch, data_spec, scales_spec = _plan_search(device, x.shape, x.dtype, is_transposed)
+    data, scales = allocator(device)(*data_spec), allocator(device)(*scales_spec)
+    launch(
+        _torch_private.current_raw_stream(device),
+        x.data_ptr(),
+        data.data_ptr(),
+        scales.data_ptr(),
+        scale.data_ptr(),
+        0 if importance is None else importance.data_ptr(),
+    )
+    return assemble(data, scales, scale, False, "swizzled")
 
 
 @lru_cache(PLANS_KEPT)

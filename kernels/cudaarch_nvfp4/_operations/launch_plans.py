@@ -79,18 +79,17 @@ class LaunchPlans:
         if source == "find" and matrix.rows * matrix.cols * values.size > _SMALL_TENSOR_BYTES:
             return self._find_scale_and_quantize(values, matrix, is_transposed)
         per_thread = 2 if matrix.blocks > _MANY_BLOCKS else 1
-        kernel = f"quantize<{values.name}, {'ColumnWalk' if is_transposed else f'RowWalk<{per_thread}>'}>"
-        threads = self._threads(kernel)
-        if is_transposed:
-            grid = ceil_div(matrix.rows, _WARP) * ceil_div(matrix.cols // BLOCK, threads // _WARP)
-        else:
-            grid = ceil_div(matrix.blocks, threads * per_thread)
-        padding = _padding_thread_blocks(matrix, threads)
+        kernel, grid, threads, padding = self._walk("quantize", values, matrix, is_transposed, per_thread)
         constants = [0.0, matrix.layout, padding, source == "read", source == "find"]
         # An empty tensor still has a scale to write.
         return self._library[kernel].prepare(
             padding + max(grid, 1), threads, last_arguments=constants[1:] if source == "given" else constants
         )
+
+    def quantize_by_search(self, values: ValueType, matrix: Matrix, is_transposed: bool) -> Launch:
+        """Return `launch(stream, x, data, scales, global_scale, importance)`. The last may be null."""
+        kernel, grid, threads, padding = self._walk("quantize_by_search", values, matrix, is_transposed, 1)
+        return self._library[kernel].prepare(padding + grid, threads, last_arguments=[matrix.layout, padding])
 
     def dequantize(self, values: ValueType, matrix: Matrix) -> Launch:
         """Return `launch(stream, out, data, scales, global_scale)`."""
@@ -105,6 +104,18 @@ class LaunchPlans:
         threads = self._threads(kernel)
         grid = ceil_div(padded.rows * padded.cols * values.size, threads * _VECTOR_BYTES)
         return self._library[kernel].prepare(grid, threads, last_arguments=[cols, padded.layout])
+
+    def _walk(
+        self, name: str, values: ValueType, matrix: Matrix, is_transposed: bool, per_thread: int
+    ) -> tuple[str, int, int, int]:
+        """Return a kernel, its thread blocks that convert, their threads, and those that clear padding."""
+        kernel = f"{name}<{values.name}, {'ColumnWalk' if is_transposed else f'RowWalk<{per_thread}>'}>"
+        threads = self._threads(kernel)
+        if is_transposed:
+            grid = ceil_div(matrix.rows, _WARP) * ceil_div(matrix.cols // BLOCK, threads // _WARP)
+        else:
+            grid = ceil_div(matrix.blocks, threads * per_thread)
+        return kernel, grid, threads, _padding_thread_blocks(matrix, threads)
 
     def _find_scale_and_quantize(self, values: ValueType, matrix: Matrix, is_transposed: bool) -> Launch:
         """A launch costs the host more than a tensor of some megabytes costs the GPU, so one beats three."""

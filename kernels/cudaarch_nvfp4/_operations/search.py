@@ -26,6 +26,8 @@ def _check_importance(importance: object, weight: Tensor) -> None:
             f"importance has shape {tuple(importance.shape)}, but weights of {tuple(weight.shape)} need "
             f"({weight.shape[-1]},): pass the mean square of each input feature"
         )
+    if importance.is_meta and not weight.is_meta:
+        raise ValueError("importance is on the meta device, which holds no values: calibrate on real inputs")
 
 
 def _search(weight: Tensor, g: Tensor, importance: Tensor | None) -> QuantizedTensor:

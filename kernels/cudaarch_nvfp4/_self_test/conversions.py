@@ -10,6 +10,8 @@ from torch import Tensor
 from .. import dequantize, quantize
 from .._checks import FLOATS
 from .._operations import launch
+from .._operations.search import quantize_by_search
+from .._tensor import QuantizedTensor
 from . import FORMATS, Outcome
 
 
@@ -31,6 +33,14 @@ def _same(actual: Tensor, expected: Tensor) -> bool:
     return torch.equal(actual, expected)
 
 
+def _parts(actual: QuantizedTensor, expected: QuantizedTensor) -> dict[str, tuple[Tensor, Tensor]]:
+    return {
+        "the global scale": (actual.global_scale, expected.global_scale),
+        "the block scales": (actual.scales, expected.scales),
+        "the codes": (actual.data, expected.data),
+    }
+
+
 def check_instructions() -> Outcome:
     from .._cudaarch import supports
 
@@ -48,9 +58,7 @@ def check_equality() -> Outcome:
         x = _hard_values(dtype)
         actual, expected = (quantize(values, given, hi_first, layout) for values in (x.cuda(), x))
         pairs = {
-            "the global scale": (actual.global_scale, expected.global_scale),
-            "the block scales": (actual.scales, expected.scales),
-            "the codes": (actual.data, expected.data),
+            **_parts(actual, expected),
             "dequantized values": (dequantize(expected.to("cuda"), dtype), dequantize(expected, dtype)),
         }
         for name, pair in pairs.items():
@@ -61,3 +69,16 @@ def check_equality() -> Outcome:
                 )
         compared += x.numel()
     return True, f"quantize and dequantize are bit-identical on {compared:,} values"
+
+
+def check_search() -> Outcome:
+    compared = 0
+    for dtype, given, is_weighted in product(FLOATS, (None, 0.003), (False, True)):
+        x = _hard_values(dtype)
+        importance = torch.randn(x.shape[1]).mul_(3).exp_() if is_weighted else None
+        actual, expected = (quantize_by_search(values, given, importance) for values in (x.cuda(), x))
+        for name, pair in _parts(actual, expected).items():
+            if not _same(*pair):
+                return False, f"{name} differ for {dtype}, global_scale={given}, importance={is_weighted}"
+        compared += x.numel()
+    return True, f"quantize_by_search is bit-identical on {compared:,} values"

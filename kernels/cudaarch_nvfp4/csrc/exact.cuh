@@ -26,6 +26,7 @@ namespace nvfp4::exact {
 NVFP4_UNARY(abs, "abs.f32")
 NVFP4_UNARY(reciprocal, "rcp.rn.f32")
 NVFP4_BINARY(add, "add.rn.f32")
+NVFP4_BINARY(subtract, "sub.rn.f32")
 NVFP4_BINARY(multiply, "mul.rn.f32")
 NVFP4_BINARY(divide, "div.rn.f32")
 NVFP4_BINARY(min, "min.f32")
