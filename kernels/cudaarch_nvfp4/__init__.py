@@ -4,6 +4,9 @@ CUDA tensors run the kernels, and CPU tensors run the same arithmetic in `refere
 """
 
 from . import reference
+from ._availability import Availability, is_available
+from ._checkpoints.reading.into_module import load_checkpoint
+from ._checkpoints.reading.pretrained import from_pretrained
 from ._experts import QuantizedExperts
 from ._format import Layout
 from ._interop import (
@@ -14,8 +17,9 @@ from ._interop import (
     to_compressed_tensors,
     to_torchao,
 )
-from ._model import ConversionReport, quantize_model
-from ._module import Linear
+from ._layers.linear import Linear
+from ._models.conversion import dequantize_model, quantize_model
+from ._models.report import ConversionReport
 from ._operations.functional import (
     dequantize,
     global_scale,
@@ -25,21 +29,28 @@ from ._operations.functional import (
     routed_linear,
     scaled_mm,
 )
+from ._operations.search import quantize_by_search
 from ._tensor import QuantizedTensor
 
 __all__ = [
+    "Availability",
     "ConversionReport",
     "Layout",
     "Linear",
     "QuantizedExperts",
     "QuantizedTensor",
     "dequantize",
+    "dequantize_model",
     "from_comfy_kitchen",
     "from_compressed_tensors",
+    "from_pretrained",
     "from_torchao",
     "global_scale",
+    "is_available",
     "linear",
+    "load_checkpoint",
     "quantize",
+    "quantize_by_search",
     "quantize_experts",
     "quantize_model",
     "reference",

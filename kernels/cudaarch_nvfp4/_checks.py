@@ -50,13 +50,18 @@ def check_scale_tensor(scale: Tensor, x: Tensor) -> None:
         raise ValueError(f"global_scale must be a float32 tensor of shape () on {x.device}")
 
 
-def check_quantized(name: str, q: object) -> None:
-    if not isinstance(q, QuantizedTensor):
-        kind = f"{type(q).__module__}.{type(q).__qualname__}"
+def as_quantized(name: str, given: object) -> QuantizedTensor:
+    """Return the argument, or the packed form of a converted layer's `weight`."""
+    if isinstance(given, QuantizedTensor):
+        return given
+    packed = getattr(given, "quantized", None)
+    if not isinstance(packed, QuantizedTensor):
+        kind = f"{type(given).__module__}.{type(given).__qualname__}"
         raise TypeError(
             f"{name} must be a {PACKAGE}.QuantizedTensor, not {kind}: "
             "make one with quantize, QuantizedTensor.from_state_dict or a from_* function"
         )
+    return packed
 
 
 def check_product(left: Tensor | QuantizedTensor, weight: QuantizedTensor, bias: Tensor | None) -> None:

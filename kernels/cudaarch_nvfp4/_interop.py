@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import check_quantized
+from ._checks import as_quantized
 from ._format import BLOCK, TILE_COLS, TILE_ROWS, Layout, scales_shape
 from ._scales import checked
 from ._tensor import QuantizedTensor
 
-_COMPRESSED_TENSORS_KEYS = ("weight_packed", "weight_scale", "weight_global_scale")
+COMPRESSED_TENSORS_KEYS = ("weight_packed", "weight_scale", "weight_global_scale")
+COMPRESSED_INPUT_SCALE = "input_global_scale"
 _COMFY_LAYOUT = "TensorCoreNVFP4Layout"
 
 
@@ -30,7 +31,7 @@ def _scalar(scale: Tensor, key: str, like: Tensor) -> Tensor:
     return scale.detach().to(like.device, torch.float32).reshape(())
 
 
-def _wrap(
+def from_parts(
     data: Tensor, scales: Tensor, scale: Tensor, *, keys: tuple[str, str], hi_first: bool, layout: Layout
 ) -> QuantizedTensor:
     """`keys` are the library's names for the block scales and the global scale."""
@@ -55,7 +56,7 @@ def _look_up(state: Mapping[str, Tensor], prefix: str, names: tuple[str, ...], l
 
 
 def _matrix(q: QuantizedTensor, library: str) -> QuantizedTensor:
-    check_quantized("q", q)
+    q = as_quantized("q", q)
     if len(q.shape) != 2:
         raise ValueError(f"{library} takes a matrix, not shape {tuple(q.shape)}: quantize x.flatten(0, -2)")
     return q.detach()
@@ -73,14 +74,14 @@ def from_torchao(tensor: Any) -> QuantizedTensor:
     )
     layout: Layout = "swizzled" if tensor.is_swizzled_scales else "linear"
     keys = ("tensor.scale", "tensor.per_tensor_scale")
-    return _wrap(data, tensor.scale, scale, keys=keys, hi_first=False, layout=layout)
+    return from_parts(data, tensor.scale, scale, keys=keys, hi_first=False, layout=layout)
 
 
 def to_torchao(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Any:
     """Return torchao's `NVFP4Tensor`, which will present its values as `dtype`."""
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
-    check_quantized("q", q)
+    q = as_quantized("q", q)
     if len(q.shape) < 2:
         raise ValueError(
             f"torchao needs two dimensions or more, not shape {tuple(q.shape)}: quantize x[None]"
@@ -97,17 +98,17 @@ def to_torchao(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Any:
 
 def from_compressed_tensors(state: Mapping[str, Tensor], prefix: str = "") -> QuantizedTensor:
     """Read one layer of an `nvfp4-pack-quantized` checkpoint, whose global scale is the inverse of ours."""
-    data, scales, inverse = _look_up(state, prefix, _COMPRESSED_TENSORS_KEYS, "compressed-tensors")
-    _, scales_key, inverse_key = (prefix + name for name in _COMPRESSED_TENSORS_KEYS)
+    data, scales, inverse = _look_up(state, prefix, COMPRESSED_TENSORS_KEYS, "compressed-tensors")
+    _, scales_key, inverse_key = (prefix + name for name in COMPRESSED_TENSORS_KEYS)
     keys = (scales_key, f"1 / {inverse_key}")
-    return _wrap(data, scales, inverse.float().reciprocal(), keys=keys, hi_first=False, layout="linear")
+    return from_parts(data, scales, inverse.float().reciprocal(), keys=keys, hi_first=False, layout="linear")
 
 
 def to_compressed_tensors(q: QuantizedTensor, prefix: str = "") -> dict[str, Tensor]:
     """Return the tensors of one layer of an `nvfp4-pack-quantized` checkpoint."""
     q = _matrix(q, "compressed-tensors").repack(hi_first=False, layout="linear")
     parts = (q.data, q.scales, q.global_scale.reciprocal().view(1))
-    return {prefix + name: part for name, part in zip(_COMPRESSED_TENSORS_KEYS, parts, strict=True)}
+    return {prefix + name: part for name, part in zip(COMPRESSED_TENSORS_KEYS, parts, strict=True)}
 
 
 def from_comfy_kitchen(tensor: Any) -> QuantizedTensor:
@@ -124,7 +125,7 @@ def from_comfy_kitchen(tensor: Any) -> QuantizedTensor:
         raise ValueError(f"its {cols} columns are not a multiple of {BLOCK}: pad them before quantizing")
     data, scale, scales = tensor.layout_cls.get_plain_tensors(tensor)
     keys = ("tensor.params.block_scale", "tensor.params.scale")
-    return _wrap(data[:rows], scales, scale, keys=keys, hi_first=True, layout="swizzled")
+    return from_parts(data[:rows], scales, scale, keys=keys, hi_first=True, layout="swizzled")
 
 
 def to_comfy_kitchen(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Any:

@@ -14,6 +14,8 @@ _READERS = {TENSOR_FORMAT: "QuantizedTensor", EXPERTS_FORMAT: "QuantizedExperts"
 # No other library uses these names, so none can read the tensors with its own conventions.
 STORED_TENSORS = ("nvfp4_data", "nvfp4_scales", "nvfp4_global_scale")
 STORED_FORMAT = "nvfp4_format"
+# A layer stores these only if it has them.
+STORED_EXTRAS = ("nvfp4_input_scale", "nvfp4_input_factors")
 
 
 class Stored(NamedTuple):
@@ -50,3 +52,20 @@ def read(state: Mapping[str, Tensor], number: int, prefix: str) -> Stored:
         reader = _READERS[record[0]]
         raise ValueError(f"{key} says that this is a {reader}: read it with {reader}.from_state_dict")
     return Stored([state[prefix + name] for name in STORED_TENSORS], bool(record[1]), bool(record[2]))
+
+
+def stored_prefix(parameter: str) -> str:
+    """Return what precedes the stored names for one of a module's parameters."""
+    return "" if parameter == "weight" else f"{parameter}_"
+
+
+def read_extras(state: Mapping[str, Tensor], prefix: str, shape: Sequence[int]) -> list[Tensor | None]:
+    """Return the tensors that `STORED_EXTRAS` names, for weights of this shape."""
+    extras = [state.get(prefix + name) for name in STORED_EXTRAS]
+    for name, extra, expected in zip(STORED_EXTRAS, extras, (shape[:-2], shape[-1:]), strict=True):
+        if extra is not None and (extra.dtype, extra.shape) != (torch.float32, tuple(expected)):
+            raise ValueError(
+                f"{prefix}{name} must be float32 of shape {tuple(expected)}, not {extra.dtype} of "
+                f"{tuple(extra.shape)}: never cast stored NVFP4 tensors"
+            )
+    return extras

@@ -1,17 +1,19 @@
 """Every private torch function that this package calls. If a new torch breaks one, fix it here.
 
 Each has no public equivalent, or one that costs more time than a small kernel launch. The only other use
-of torch's internals is in `Linear`, which extends nn.Module's own ways to move, save and load buffers.
+of torch's internals is in `PackedModule`, which extends nn.Module's own ways to move, save and load buffers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree
 
 Sizes = tuple[int, ...]
 
@@ -63,6 +65,26 @@ def is_plain_eager() -> bool:
     return not (is_dynamo_compiling() or forward_ad._current_level >= 0 or _dispatch_modes())
 
 
-def has_hooks(module: nn.Module) -> bool:
-    forward, backward = module._forward_hooks, module._backward_hooks
-    return any((forward, backward, module._forward_pre_hooks, module._backward_pre_hooks))
+# Tensor subclasses need these. torch's own guide to extending it uses them too.
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
+no_function_override = torch._C._disabled_torch_function_impl
+map_tensors: Callable[[type, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+
+
+def tensor_without_memory(cls: type[Tensor], like: Tensor, device: torch.device) -> Tensor:
+    """Return an instance of a subclass that has the sizes, strides and type of `like`."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def written_by(operator: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """Return the arguments that an operator changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    parameters = operator._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | dict(kwargs)
+    return leaves(
+        [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    )

@@ -1,0 +1,1 @@
+"""The keys and conventions of each tool that writes checkpoints."""

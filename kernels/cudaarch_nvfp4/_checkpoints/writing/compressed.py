@@ -1,0 +1,168 @@
+"""Turn a converted model into the tensors and the config of a compressed-tensors checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._format import BLOCK
+from ..._interop import COMPRESSED_INPUT_SCALE, to_compressed_tensors
+from ..._layers import offloading
+from ..._layers.experts import STORED_PROJECTIONS
+from ..._layers.kinds import packed_modules
+from ..._layers.packed import Packed
+from ..._stored import STORED_FORMAT, stored_prefix
+from ..deferred import Deferred, RowMap
+from ..rows import Rows
+
+_FORMAT = "nvfp4-pack-quantized"
+_SCHEME = {
+    "num_bits": 4,
+    "type": "float",
+    "symmetric": True,
+    "strategy": "tensor_group",
+    "group_size": BLOCK,
+    "scale_dtype": "torch.float8_e4m3fn",
+}
+
+Rearrange = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+
+@dataclass(eq=False)
+class _Parameter:
+    """A packed parameter, as the source of deferred tensors."""
+
+    key: str
+    packed: Packed
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.packed.form.shape)
+
+    def values(self) -> Tensor:
+        raise ValueError(
+            f"cannot save {self.key} in NVFP4, since saving computes with it: put its layer in skip"
+        )
+
+    def deferred(self) -> Tensor:
+        return self.packed.form.as_rows(Deferred.of(self, self.packed.form.dtype))
+
+    def each_expert(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield a stack's matrices under the names that most families use."""
+        form, (module, _, name) = self.packed.form, self.key.rpartition(".")
+        stack, pieces = Deferred.of(self, form.dtype), STORED_PROJECTIONS[name]
+        for index, matrix in enumerate(form.to_halves(stack) if len(pieces) == 2 else stack):
+            expert, piece = divmod(index, len(pieces))
+            yield f"{module}.{expert}.{pieces[piece]}.weight", matrix
+
+
+@dataclass
+class Checkpoint:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    layers: dict[str, str] = field(default_factory=dict)
+    """The name of each NVFP4 layer in the checkpoint, with that of its module in the model."""
+    config: dict[str, Any] = field(default_factory=dict)
+
+
+def dense_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the part of the model's state dict that is not NVFP4."""
+    ours = set()
+    for prefix, module in packed_modules(model):
+        records = (stored_prefix(name) + STORED_FORMAT for name in module.packed_names())
+        ours |= {f"{prefix}.{name}" for name in (*module.packed_buffers(), *module.packed_names(), *records)}
+    return {key: offloading.value_of(model, key, tensor) for key, tensor in state.items() if key not in ours}
+
+
+def compress(model: nn.Module, dense: dict[str, Tensor], rearrange: Rearrange) -> Checkpoint:
+    """`rearrange` turns the model's state dict into the family's published one."""
+    parameters = [
+        _Parameter(f"{prefix}.{name}", module.packed(name))
+        for prefix, module in packed_modules(model)
+        for name in module.packed_names()
+    ]
+    for each in parameters:
+        if each.packed.input_factors is not None:
+            raise ValueError(
+                f"compressed-tensors has no place for the pre_quant_scale of {each.key}: "
+                "keep the checkpoint that it came from, or save model.state_dict()"
+            )
+    packed = {each.key: each.deferred() for each in parameters}
+    # Checkpoints hold experts one by one, even for a family that publishes unquantized ones as a stack.
+    for tensor in rearrange(dict(packed)).values():
+        for source in tensor.sources() if isinstance(tensor, Deferred) and tensor.ndim == 3 else ():
+            packed.pop(source.key, None)
+            packed |= source.each_expert()
+
+    checkpoint, matrices = Checkpoint(), []
+    for key, tensor in rearrange(dense | packed).items():
+        if isinstance(tensor, Deferred):
+            matrices.append((key, tensor))
+        else:
+            checkpoint.tensors[key] = tensor
+    ignored = _unquantized_layers(model, checkpoint.tensors)
+
+    @lru_cache(1)
+    def table_of(*sources: _Parameter) -> Rows:
+        return Rows.join(Rows.of_packed(source.packed) for source in sources).to("cpu")
+
+    for key, tensor in sorted(matrices, key=lambda item: item[1].sources()[0].key):
+        layer, row_map = key.removesuffix(".weight"), tensor.row_map()
+        rows = row_map and _matrix_rows(table_of(*row_map.sources), row_map)
+        if rows is None or layer == key:
+            joined = ", ".join(source.key for source in tensor.sources())
+            raise ValueError(
+                f"cannot save {joined} as {key}, which is no linear layer with one global scale: "
+                "pass save_original_format=False, or put those layers in skip"
+            )
+        stored = to_compressed_tensors(rows.matrix(), f"{layer}.")
+        if rows.input_scale.any():
+            stored[f"{layer}.{COMPRESSED_INPUT_SCALE}"] = rows.input_scale.max().reciprocal().view(1)
+        # Each tensor needs memory of its own, or it would be taken for a tied weight.
+        checkpoint.tensors |= {name: part.clone() for name, part in stored.items()}
+        checkpoint.layers[layer] = tensor.sources()[0].key.rpartition(".")[0]
+    checkpoint.config = _config(checkpoint, ignored)
+    return checkpoint
+
+
+def _matrix_rows(table: Rows, row_map: RowMap) -> Rows | None:
+    # A transposed layer is stored as any other, with its blocks along the rows.
+    numbers = row_map.numbers[:, 0] if row_map.numbers.stride(1) == 0 else row_map.numbers[0]
+    return table.take(numbers) if numbers.ndim == 1 and table.has_one_scale(numbers) else None
+
+
+def _unquantized_layers(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
+    """transformers goes by the model's names, and vLLM, whose routers are linear too, by the keys."""
+    named = [*model.named_parameters(remove_duplicate=False), *tensors.items()]
+    layers = {
+        key.removesuffix(".weight") for key, each in named if key.endswith(".weight") and each.ndim == 2
+    }
+    computed = (name for name, each in model.named_modules() if isinstance(each, nn.Linear))
+    return sorted(layers.union(computed) - {name for name, _ in packed_modules(model)})
+
+
+def _config(checkpoint: Checkpoint, ignored: list[str]) -> dict[str, Any]:
+    targets: dict[bool, set[str]] = {}
+    for layer, module in checkpoint.layers.items():
+        quantizes_inputs = f"{layer}.{COMPRESSED_INPUT_SCALE}" in checkpoint.tensors
+        targets.setdefault(quantizes_inputs, set()).update((layer, module))
+    groups = [
+        {
+            "format": _FORMAT,
+            "targets": sorted(names) if len(targets) > 1 else ["Linear"],
+            "weights": _SCHEME | {"dynamic": False},
+            "input_activations": _SCHEME | {"dynamic": "local"} if quantizes_inputs else None,
+        }
+        for quantizes_inputs, names in targets.items()
+    ]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": ignored,
+    }

@@ -1,0 +1,1 @@
+"""Convert whole models."""
