@@ -5,7 +5,6 @@ from __future__ import annotations
 import cudaarch_nvfp4 as nvfp4
 import torch
 from common import cold_copies, gpu_microseconds, heading, table_row
-from cudaarch_nvfp4._operations.search import quantize_by_search
 from torch import Tensor
 
 MODEL_WEIGHTS = 7e9
@@ -18,11 +17,11 @@ def measure(rows: int, cols: int, dtype: torch.dtype) -> None:
     transposed = [each.t().contiguous().t() for each in copies]
 
     def weighted(x: Tensor) -> nvfp4.QuantizedTensor:
-        return quantize_by_search(x, None, importance)
+        return nvfp4.quantize_by_search(x, None, importance)
 
     for name, call, inputs in [
         ("quantize", nvfp4.quantize, copies),
-        ("search", quantize_by_search, copies),
+        ("search", nvfp4.quantize_by_search, copies),
         ("search with importance", weighted, copies),
         ("the same, transposed", weighted, transposed),
     ]:

@@ -6,6 +6,7 @@ It runs on any device and checks no arguments. Every step is one float32 operati
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +22,19 @@ _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # The search's global scale is this multiple of `global_scale`, which leaves room for larger block scales.
 SEARCH_HEADROOM = 1.75
 # The search tries the scale bytes from this far below that of `quantize` to this far above it.
-SEARCH_BELOW, SEARCH_ABOVE = 2, 6
+SEARCH_BELOW, SEARCH_ABOVE = 2, 7
+# With importance it goes further down, since clipping the large values of unimportant columns often pays.
+WEIGHTED_SEARCH_BELOW = 12
 # Each column's weight is its share of the largest importance in its block, plus this.
 SEARCH_DAMPING = 2.0**-12
 _E4M3_MAX_BYTE = E4M3_NAN - 1
+
+
+class _Search(NamedTuple):
+    weights: Tensor
+    """What each column's squared error is multiplied by, as `[K / 16, 16]`."""
+    offsets: list[int]
+    """What is added to the scale byte of `quantize` to give each candidate. Ties go to the earlier one."""
 
 
 def _pieces(length: int, like: Tensor, values_each: int = BLOCK) -> list[slice]:
@@ -61,9 +71,8 @@ def _factor(step: Tensor) -> Tensor:
 
 
 def _quantize(
-    x: Tensor, scale: Tensor, hi_first: bool, layout: Layout, column_weights: Tensor | None
+    x: Tensor, scale: Tensor, hi_first: bool, layout: Layout, search: _Search | None
 ) -> QuantizedTensor:
-    """Convert `x`. With `column_weights`, which is `[K / 16, 16]`, search for each block's scale."""
     blocks = x.detach().reshape(x.numel() // BLOCK, BLOCK)
     data = blocks.new_empty(data_shape(x.shape), dtype=torch.uint8)
     scales = blocks.new_empty(scales_shape(x.shape, "linear"), dtype=torch.float8_e4m3fn)
@@ -79,9 +88,9 @@ def _quantize(
         amax = values.abs().amax(dim=1, keepdim=True)
         encodable = amax <= largest_encodable
         block_scale = (_divide(amax, E2M1_MAX) / g).clamp_(max=E4M3_MAX).to(torch.float8_e4m3fn)
-        if column_weights is not None:
-            cols = torch.arange(piece.start, piece.start + len(values), device=x.device) % len(column_weights)
-            block_scale = _best_scales(values, amax, block_scale, g, column_weights[cols])
+        if search is not None:
+            cols = torch.arange(piece.start, piece.start + len(values), device=x.device) % len(search.weights)
+            block_scale = _best_scales(values, amax, block_scale, g, search.weights[cols], search.offsets)
         codes = encode_e2m1(values * _factor(g * block_scale.float())).mul_(encodable)
         even, odd = codes[:, 0::2], codes[:, 1::2]
         block_data[piece] = odd.add(even, alpha=16) if hi_first else even.add(odd, alpha=16)
@@ -116,11 +125,12 @@ def _sum_by_halves_(terms: Tensor) -> Tensor:
     return terms[0]
 
 
-def _best_scales(values: Tensor, amax: Tensor, plain: Tensor, g: Tensor, weights: Tensor) -> Tensor:
-    """Return each block's scale with the least weighted squared error. Ties go to the earlier candidate."""
+def _best_scales(
+    values: Tensor, amax: Tensor, plain: Tensor, g: Tensor, weights: Tensor, offsets: list[int]
+) -> Tensor:
+    """Return each block's scale with the least weighted squared error."""
     # With a block in each column, every pass runs along contiguous memory.
     sizes, weights = values.t().abs().contiguous(), weights.t().contiguous()
-    offsets = [0, *range(-SEARCH_BELOW, 0), *range(1, SEARCH_ABOVE + 1)]
     first = plain.view(torch.uint8).view(-1).short()
     candidates = torch.stack([first + each for each in offsets]).clamp_(0, _E4M3_MAX_BYTE).to(torch.uint8)
     steps = g * candidates.view(torch.float8_e4m3fn).float()
@@ -140,7 +150,9 @@ def quantize_by_search(x: Tensor, scale: Tensor, importance: Tensor | None = Non
     # NaN and infinity come from inputs that overflowed, so both count as the largest importance.
     finite = given.nan_to_num(nan=_FLOAT32.max).clamp_(min=0.0).view(x.shape[-1] // BLOCK, BLOCK)
     weights = (finite * _inverse(finite.amax(dim=1, keepdim=True))).add_(SEARCH_DAMPING)
-    return _quantize(x, scale, False, "swizzled", weights)
+    below = SEARCH_BELOW if importance is None else WEIGHTED_SEARCH_BELOW
+    offsets = [0, *range(-below, 0), *range(1, SEARCH_ABOVE + 1)]
+    return _quantize(x, scale, False, "swizzled", _Search(weights, offsets))
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:

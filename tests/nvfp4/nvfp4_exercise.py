@@ -10,7 +10,6 @@ import cudaarch_nvfp4 as nvfp4
 import torch
 from cudaarch_nvfp4._operations import launch, matmul
 from cudaarch_nvfp4._operations.launch_plans import BFLOAT16
-from cudaarch_nvfp4._operations.search import quantize_by_search
 from cudaarch_nvfp4._products.plan import HOPPER
 from nvfp4_helpers import DTYPES, FORMATS
 from nvfp4_plans import dtype_of, each_launch, run_kernel, sortings_of
@@ -28,8 +27,8 @@ for dtype, storage_format, offset in product(DTYPES, FORMATS[::3], (0, 1)):
 
 for dtype, offset, (rows, cols) in product(DTYPES, (0, 1), [(1, 16), (129, 80)]):
     x = torch.randn(offset + rows * cols).to(dtype).cuda()[offset:].view(rows, cols)
-    quantize_by_search(x, None, torch.rand(offset + cols).cuda()[offset:]).to("cpu")
-    quantize_by_search(x.view(cols, rows).t()).to("cpu")
+    nvfp4.quantize_by_search(x, None, torch.rand(offset + cols).cuda()[offset:]).to("cpu")
+    nvfp4.quantize_by_search(x.view(cols, rows).t()).to("cpu")
 
 # Each shape of each product kernel runs in one of its two types. The sanitizer is slow.
 for index, (device, kernel, splits) in enumerate(each_launch()):

@@ -66,7 +66,7 @@ def test_self_test_notices_swapped_nibbles(cuda, monkeypatch, capsys):
     monkeypatch.setattr(
         launch, "matrix_of", lambda shape, hi_first, layout: matrix(shape, not hi_first, layout)
     )
-    for cached in ("quantizer", "_plan_dequantize"):
+    for cached in ("quantizer", "_plan_search", "_plan_dequantize"):
         monkeypatch.setattr(launch, cached, getattr(launch, cached).__wrapped__)
     assert self_test.main([]) == 1
     assert "FAIL  reference   the codes differ" in capsys.readouterr().out

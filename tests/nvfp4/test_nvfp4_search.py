@@ -41,7 +41,8 @@ def test_no_candidate_has_less_error(device, is_weighted):
     shares = importance.double().view(-1, 16)
     column_weights = (shares / shares.amax(1, keepdim=True) + reference.SEARCH_DAMPING).view(-1)
 
-    offsets = torch.arange(-reference.SEARCH_BELOW, reference.SEARCH_ABOVE + 1).view(-1, 1, 1)
+    below = reference.WEIGHTED_SEARCH_BELOW if is_weighted else reference.SEARCH_BELOW
+    offsets = torch.arange(-below, reference.SEARCH_ABOVE + 1).view(-1, 1, 1)
     candidates = (scale_bytes(nvfp4.quantize(weight, q.global_scale)) + offsets).clamp(0, 126).byte()
     steps = (candidates.view(torch.float8_e4m3fn).double() * q.global_scale).repeat_interleave(16, -1)
     misses = (steps[..., None] * MAGNITUDES - weight.abs()[..., None]).abs().amin(-1)
@@ -76,20 +77,26 @@ def test_importance_lowers_the_error_of_the_outputs(device):
 
 
 @pytest.mark.parametrize("value", [0.0, -1.0, 2.0**-140, 4.0, torch.inf, torch.nan])
-def test_importance_that_tells_no_columns_apart_is_like_none(device, value):
+def test_importance_that_tells_no_columns_apart_weighs_them_equally(device, value):
     weight = torch.randn(40, 64, device=device)
     actual = quantize_by_search(weight, None, torch.full((64,), value, device=device))
-    expected = quantize_by_search(weight)
+    expected = quantize_by_search(weight, None, torch.ones(64))
     torch.testing.assert_close(
         block_errors(actual, weight), block_errors(expected, weight), rtol=1e-4, atol=0
     )
 
 
-def test_odd_importance_gives_up_on_no_column(device):
-    weight = torch.randn(256, 128, device=device)
-    q = quantize_by_search(weight, None, odd_importance())
-    searched, plain = (block_errors(each, weight).sum(0) for each in (q, nvfp4.quantize(weight)))
-    assert (searched < 2 * plain).all()
+@pytest.mark.parametrize(
+    ("value", "meaning"), [(torch.nan, 1e30), (torch.inf, 1e30), (-torch.inf, 0.0), (-1.0, 0.0)]
+)
+def test_importance_out_of_range_counts_as_the_most_or_the_least(device, value, meaning):
+    weight, importance = torch.randn(40, 64, device=device), uneven_importance(64)
+    odd = torch.arange(64) % 21 == 0
+    actual, expected = (
+        block_errors(quantize_by_search(weight, None, importance.masked_fill(odd, each)), weight)
+        for each in (value, meaning)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
 
 
 def test_blocks_that_cannot_be_encoded_are_marked_as_quantize_marks_them(device):

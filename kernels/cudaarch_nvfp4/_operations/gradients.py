@@ -64,7 +64,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return x_grad, bias_grad, *_refusals(ctx, grad, first=2)
 
 
-def register_as_linear(operator: torch.library.CustomOpDef) -> None:
+def register_as_linear(operator: Any) -> None:
     """Give the gradients of `linear` to an operator whose first arguments are those of `linear`."""
     operator.register_autograd(_linear_backward, setup_context=_save_weights)
 

@@ -9,7 +9,7 @@
 
 namespace nvfp4 {
 
-constexpr int kSearchBelow = 2, kSearchAbove = 6;
+constexpr int kSearchBelow = 2, kWeightedSearchBelow = 12, kSearchAbove = 7;
 constexpr float kSearchDamping = 0x1p-12f;
 constexpr int kE4m3MaxByte = kE4m3Nan - 1;
 
@@ -69,13 +69,13 @@ __device__ __forceinline__ float error_of(const Block<T>& block, const float (&w
 // Ties go to `plain`, and then to the smaller scale. A candidate whose error is NaN never wins.
 template <class T>
 __device__ __forceinline__ uint32_t best_scale(const Block<T>& block, const float (&weights)[kBlock],
-                                               int plain, float g, float amax) {
+                                               int below, int plain, float g, float amax) {
   const float unit = inverse(amax);
   uint32_t best = plain;
   float least = Float32::kMax;
 #pragma unroll 1
-  for (int tried = 0; tried <= kSearchBelow + kSearchAbove; ++tried) {
-    const int offset = tried == 0 ? 0 : tried - kSearchBelow - (tried <= kSearchBelow);
+  for (int tried = 0; tried <= below + kSearchAbove; ++tried) {
+    const int offset = tried == 0 ? 0 : tried - below - (tried <= below);
     const uint32_t candidate = min(max(plain + offset, 0), kE4m3MaxByte);
     const float error = error_of(block, weights, exact::multiply(g, decode_e4m3(candidate, 0)), unit);
     if (exact::greater(least, error)) least = error, best = candidate;
@@ -100,8 +100,10 @@ __global__ void __launch_bounds__(kThreads)
     Walk::load(block, x, layout, at);
     float weights[kBlock];
     load_weights(weights, importance, layout, layout.position(at).col);
-    store(block, at, *global_scale, data, scales, layout,
-          [&](uint32_t plain, float g, float amax) { return best_scale(block, weights, plain, g, amax); });
+    const int below = importance ? kWeightedSearchBelow : kSearchBelow;
+    store(block, at, *global_scale, data, scales, layout, [&](uint32_t plain, float g, float amax) {
+      return best_scale(block, weights, below, plain, g, amax);
+    });
   });
 }
 
