@@ -227,6 +227,40 @@ def test_options_reach_transformers(tmp_path):
     assert type(base).__name__ == "LlamaModel" and len(packed_layers(base)) == 7
 
 
+REMOTE_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_checkpoints_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    changes = {"model_type": "own", "architectures": ["OwnModel"], "auto_map": classes}
+    folder = edited("compressed-tensors-llama", tmp_path / "own", config=lambda config: config.update(changes))
+    (folder / "own.py").write_text(REMOTE_CODE)
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        nvfp4.from_pretrained(folder)
+    model = nvfp4.from_pretrained(folder, trust_remote_code=True, dtype="float32")
+    known = expected("compressed-tensors-llama")
+    assert type(model).__name__ == "OwnModel"
+    assert relative_error(model(known["input"]).logits, known["output"]) < 1e-4
+
+
+def test_a_checkpoint_with_only_fp8_is_not_quantized_again(tmp_path):
+    def without_nvfp4(state):
+        for key in [key for key in state if "gate_proj" in key or "up_proj" in key]:
+            del state[key]
+
+    with pytest.raises(ValueError, match="has no NVFP4 layer"):
+        nvfp4.from_pretrained(edited("modelopt-mixed", tmp_path, without_nvfp4))
+
+
 def test_a_name_on_the_hub_is_found_in_its_cache(tmp_path):
     repository, commit = tmp_path / "models--team--tiny", "1" * 40
     edited("compressed-tensors-llama", repository / "snapshots" / commit)
@@ -267,7 +301,7 @@ def test_few_tensors_of_the_file_are_in_memory_at_once(tmp_path, monkeypatch, is
     assert len(peak) >= 12 * 12 and max(peak) <= len(peak) / 12
 
 
-def test_a_diffusers_model_needs_its_layout_only_if_no_shape_shows_it(device):
+def test_modelopts_diffusers_export(device):
     pytest.importorskip("diffusers")
     known = expected("modelopt-diffusers", device)
     model = nvfp4.from_pretrained(CHECKPOINTS / "modelopt-diffusers", device=device, dtype=torch.float32)

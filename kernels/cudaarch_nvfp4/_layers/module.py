@@ -165,8 +165,9 @@ def read_packed(state: Mapping[str, Tensor], prefix: str, form: Form) -> Packed:
 
 
 def change_class(module: nn.Module, new_class: type[nn.Module]) -> None:
+    old_forward = type(module).forward.__get__(module)
     module.__class__ = new_class
     # accelerate's hooks call the forward method that the module had when they were attached.
     for name in ("_old_forward", "forward"):
-        if getattr(vars(module).get(name), "__self__", None) is module:
+        if vars(module).get(name) == old_forward:
             vars(module)[name] = new_class.forward.__get__(module)

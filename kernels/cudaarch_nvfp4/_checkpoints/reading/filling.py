@@ -38,9 +38,9 @@ class Filling:
         check_options(self.device, self.activations)
 
     def check(self, stored: StoredWeights, origin: object) -> None:
-        if stored.has_float8 and not stored.has_nvfp4:
+        if stored.is_quantized and not stored.has_nvfp4:
             raise ValueError(
-                f"{origin} is quantized to FP8 and has no NVFP4 layer. Quantizing it again would add to its "
+                f"{origin} is quantized, but has no NVFP4 layer, and quantizing it again would add to its "
                 "error: use an NVFP4 or an unquantized checkpoint of this model"
             )
         if stored.has_nvfp4 and (self.skip or self.include is not None or self.lm_head):

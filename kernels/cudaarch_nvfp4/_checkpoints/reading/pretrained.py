@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -32,7 +32,7 @@ def from_pretrained(
     source: str | os.PathLike[str],
     *,
     device: DeviceLike | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     activations: bool | None = None,
     skip: str | Iterable[str] = (),
     include: str | Iterable[str] | None = None,
@@ -51,8 +51,7 @@ def from_pretrained(
     """
     for name in options.keys() & _REPLACED_OPTIONS.keys():
         raise TypeError(f"from_pretrained takes no {name}: pass {_REPLACED_OPTIONS[name]}")
-    if dtype is not None:
-        check_dtype("dtype", dtype)
+    value_type = _value_type(dtype)
     filling = Filling(default_device() if device is None else device, activations, skip, include, lm_head)
     hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     folder = Folder(Path(source).expanduser().as_posix(), subfolder, hub_options)
@@ -67,12 +66,20 @@ def from_pretrained(
         stored = stored_weights(files, declared(files, quantization, not is_diffusers), "", hi_first, layout)
         filling.check(stored, folder)
         if is_diffusers:
-            _cast_diffusers_model(model, dtype or stored.dtype)
+            _cast_diffusers_model(model, value_type or stored.dtype)
             load_into(model, stored, filling, folder, strict=True)
         else:
-            model = _deferred_transformers_model(model, stored, folder, dtype, options)
+            model = _deferred_transformers_model(model, stored, folder, value_type, options)
             filling.fill(model, stored)
     return model.eval()
+
+
+def _value_type(given: torch.dtype | str | None) -> torch.dtype | None:
+    if given is None or given == "auto":
+        return None
+    dtype: Any = getattr(torch, given, given) if isinstance(given, str) else given
+    check_dtype("dtype", dtype)
+    return cast(torch.dtype, dtype)
 
 
 def _read_config(folder: Folder) -> dict[str, Any]:

@@ -40,7 +40,8 @@ class StoredWeights:
     dtype: torch.dtype
     """The type of most of the unquantized values."""
     has_nvfp4: bool
-    has_float8: bool
+    is_quantized: bool
+    """Whether the config or a layer says so, in whatever format."""
 
 
 def stored_weights(
@@ -61,7 +62,7 @@ def stored_weights(
         values_by_type[tensor.dtype] += tensor.numel() if tensor.dtype in FLOATS.values() else 0
     state |= {source.key: Deferred.of(source, torch.float32) for source in quantized}
     state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
-    return StoredWeights(state, values_by_type.most_common(1)[0][0], bool(nvfp4), bool(scaled))
+    return StoredWeights(state, values_by_type.most_common(1)[0][0], bool(nvfp4), bool(quantized or declarations.config))
 
 
 def _pass_over_cache_scales(keys: Keys) -> None:
