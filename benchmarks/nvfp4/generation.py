@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
+import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cudaarch_nvfp4 as nvfp4
@@ -16,7 +19,9 @@ import transformers
 from common import heading, table_row
 from whole_models import MODELS, random_model, seconds
 
-PROMPT, NEW_TOKENS = 256, 128
+PROMPT, NEW_TOKENS, ROUNDS = 256, 128, 5
+# The second has half of its layers, so that all four models fit one H100.
+LAYERS = {"Llama 8B": 32, "Qwen3-30B-A3B": 24}
 
 
 def print_profile(call: Callable[[], object], tokens: int) -> None:
@@ -24,8 +29,11 @@ def print_profile(call: Callable[[], object], tokens: int) -> None:
         call()
     kernels = sorted(profile.key_averages(), key=lambda each: -each.device_time_total)
     total = sum(each.device_time_total for each in kernels)
-    print(f"  {total / tokens:.0f} microseconds of kernels for each token")
-    for each in kernels[:16]:
+    ours = sum(each.device_time_total for each in kernels if "nvfp4::" in each.key)
+    print(
+        f"  {total / tokens:.0f} microseconds of kernels for each token, {ours / tokens:.0f} of them in ours"
+    )
+    for each in kernels[:10]:
         print(
             f"  {each.device_time_total / tokens:7.1f} {each.count / tokens:6.1f} x {each.key[:110]}",
             flush=True,
@@ -33,13 +41,13 @@ def print_profile(call: Callable[[], object], tokens: int) -> None:
 
 
 @torch.no_grad()
-def measure(name: str, is_converted: bool, profiles: bool, built: Any, turn: Any, ready: Any) -> None:
+def measure(name: str, is_converted: bool, profiles: bool, barrier: Any, turn: Any) -> None:
     transformers.logging.set_verbosity_error()
     with turn:
-        model = random_model(name)
+        model = random_model(name, num_hidden_layers=LAYERS[name])
         conversion = f"{seconds(lambda: nvfp4.quantize_model(model), 1):.2f}" if is_converted else ""
         torch.cuda.empty_cache()
-    built.wait()
+    barrier.wait()
     size = f"{torch.cuda.memory_allocated() / 1e9:.1f}"
     prompt = torch.randint(1000, (1, PROMPT), device="cuda")
     cache = transformers.StaticCache(model.config, max_cache_len=PROMPT + NEW_TOKENS)
@@ -48,29 +56,30 @@ def measure(name: str, is_converted: bool, profiles: bool, built: Any, turn: Any
         cache.reset()
         model.generate(prompt, max_new_tokens=count, min_new_tokens=count, do_sample=False, **options)
 
-    def milliseconds_for_each_token(**options: object) -> float:
-        short, long = (
-            seconds(lambda count=count: generate(count, **options), 3) for count in (8, NEW_TOKENS)
-        )
-        return (long - short) / (NEW_TOKENS - 8) * 1e3
+    def each_token(count: int, **options: object) -> float:
+        short, long = (seconds(partial(generate, each, **options), 1) for each in (2, count))
+        return (long - short) / (count - 2)
 
     compiled = torch.compile(model, mode="reduce-overhead", dynamic=False)
-    for _ in range(3):
-        generate(8, past_key_values=cache)
-        compiled(prompt, use_cache=False, logits_to_keep=1)
-    ready.wait()
+    timings = (
+        partial(each_token, NEW_TOKENS, past_key_values=cache),
+        partial(seconds, partial(compiled, prompt, use_cache=False, logits_to_keep=1)),
+        partial(each_token, 12),
+        partial(seconds, partial(generate, 1, past_key_values=cache), 3),
+    )
+    # The first round compiles. Then all use one core in turn, so that a drifting host affects all alike.
+    rounds = [[timing() for timing in timings]]
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    for _ in range(ROUNDS):
+        barrier.wait()
+        with turn:
+            rounds.append([timing() for timing in timings])
+    barrier.wait()
     with turn:
-        times = (
-            milliseconds_for_each_token(past_key_values=cache),
-            seconds(lambda: compiled(prompt, use_cache=False, logits_to_keep=1), 9) * 1e3,
-            (seconds(lambda: generate(24), 3) - seconds(lambda: generate(4), 3)) / 20 * 1e3,
-            seconds(lambda: generate(1, past_key_values=cache), 9) * 1e3,
-        )
-        table_row(
-            name, "NVFP4" if is_converted else "bf16", size, conversion, *(f"{each:.2f}" for each in times)
-        )
+        times = (f"{statistics.median(each) * 1e3:.2f}" for each in zip(*rounds[1:], strict=True))
+        table_row(name, "NVFP4" if is_converted else "bf16", size, conversion, *times)
         if profiles:
-            print_profile(lambda: generate(NEW_TOKENS, past_key_values=cache), NEW_TOKENS)
+            print_profile(partial(generate, NEW_TOKENS, past_key_values=cache), NEW_TOKENS)
 
 
 def main() -> None:
@@ -83,11 +92,7 @@ def main() -> None:
     heading(title, "model", "weights", "GB", "converting, seconds", *columns)
     context = multiprocessing.get_context("spawn")
     cases = [(name, is_converted) for is_converted in (True, False) for name in arguments.names]
-    shared = (
-        context.Barrier(len(cases), timeout=300),
-        context.Lock(),
-        context.Barrier(len(cases), timeout=600),
-    )
+    shared = context.Barrier(len(cases), timeout=600), context.Lock()
     processes = [context.Process(target=measure, args=(*case, arguments.profile, *shared)) for case in cases]
     for process in processes:
         process.start()

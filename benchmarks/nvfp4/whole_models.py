@@ -19,12 +19,11 @@ MODELS = {
         num_attention_heads=32,
         num_key_value_heads=8,
     ),
-    # Half of its layers, so that all four models fit one H100.
     "Qwen3-30B-A3B": lambda: transformers.Qwen3MoeConfig(
         vocab_size=151936,
         hidden_size=2048,
         moe_intermediate_size=768,
-        num_hidden_layers=24,
+        num_hidden_layers=48,
         num_attention_heads=32,
         num_key_value_heads=4,
         head_dim=128,

@@ -103,3 +103,10 @@ class QuantizedExperts(QuantizedParts):
 
     def __repr__(self) -> str:
         return f"QuantizedExperts(shape={tuple(self.shape)}, device='{self.device}')"
+
+
+def assemble_experts(data: Tensor, scales: Tensor, global_scale: Tensor) -> QuantizedExperts:
+    """Make a stack from parts that are known to fit, as `assemble` makes a tensor."""
+    experts = object.__new__(QuantizedExperts)
+    experts.__dict__.update(data=data, scales=scales, global_scale=global_scale)
+    return experts

@@ -43,7 +43,7 @@ class PackedExperts(PackedModule):
         first = first_projection(self)
         projected = self.packed(first).route(x, ids, bias_of(self, first))
         hidden = self.activate(self, projected.flatten(0, 1))
-        return self.packed(DOWN).route(torch.unflatten(hidden, 0, ids.shape), ids, bias_of(self, DOWN))
+        return self.packed(DOWN).route(hidden.reshape(*ids.shape, hidden.shape[1]), ids, bias_of(self, DOWN))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         outputs = self.apply_experts(hidden_states, top_k_index)

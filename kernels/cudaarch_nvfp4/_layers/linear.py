@@ -25,7 +25,9 @@ class PackedMatrix(PackedModule):
         return matrix
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.packed("weight").multiply(input, self.bias, self.quantizes_inputs)
+        # Looking up `self.bias` would take two calls of __getattr__.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        return self.packed("weight").multiply(input, bias, self.quantizes_inputs)
 
 
 class Linear(PackedMatrix, nn.Linear):

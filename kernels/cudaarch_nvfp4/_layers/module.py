@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._checks import PACKAGE
-from .._experts import QuantizedExperts
+from .._experts import QuantizedExperts, assemble_experts
 from .._operations.repeats import Repeats
 from .._stored import STORED_EXTRAS, STORED_FORMAT, STORED_TENSORS, read_extras, stored_prefix
 from .._tensor import QuantizedTensor, assemble
@@ -22,7 +22,11 @@ _INTEGERS = {1: torch.uint8, 4: torch.int32}
 # A state dict holds this text under the parameter's own name. Without it, a loader that knows nothing of
 # NVFP4 would skip our keys and leave random weights. With it, that loader fails on the shape.
 _NOTICE = b"These weights are NVFP4. Load them with cudaarch_nvfp4."
-_checked_parts: Repeats[bool] = Repeats()
+_checked_parts: Repeats[Callable[[Tensor, Tensor, Tensor], QuantizedTensor | QuantizedExperts]] = Repeats()
+
+
+def _assemble_matrix(data: Tensor, scales: Tensor, global_scale: Tensor) -> QuantizedTensor:
+    return assemble(data, scales, global_scale, False, "swizzled")
 
 
 class PackedModule(nn.Module):
@@ -42,14 +46,15 @@ class PackedModule(nn.Module):
         form, (data, scales, global_scale, input_scale, input_factors) = self._packed_forms[name]
         buffers: dict[str, Any] = self._buffers
         parts = buffers[data], buffers[scales], buffers[global_scale]
-        quantized: QuantizedTensor | QuantizedExperts
-        if len(form.shape) == 3:
+        # Someone may have replaced a buffer, but checking the parts in each call costs as much as a launch.
+        if checked := _checked_parts.recall(form.shape, parts):
+            quantized = checked(*parts)
+        elif len(form.shape) == 3:
             quantized = QuantizedExperts(*parts)
-        elif _checked_parts.recall(form.shape, parts):
-            quantized = assemble(*parts, False, "swizzled")
+            _checked_parts.remember(form.shape, parts, assemble_experts)
         else:
             quantized = QuantizedTensor(*parts, hi_first=False, layout="swizzled")
-            _checked_parts.remember(form.shape, parts, True)
+            _checked_parts.remember(form.shape, parts, _assemble_matrix)
         return Packed(form, quantized, buffers[input_scale], buffers[input_factors])
 
     def packed_names(self) -> list[str]:
