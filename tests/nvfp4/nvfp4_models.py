@@ -32,6 +32,7 @@ _FAMILIES = {
     "mixtral": _EXPERTS,
     "gpt_oss": _EXPERTS | {"head_dim": 32},
     "llama4_text": _EXPERTS | {"head_dim": 32, "intermediate_size_mlp": 96},
+    "rwkv": {"num_hidden_layers": 2, "rescale_every": 1},
     "mamba": {"time_step_rank": 16},
 }
 

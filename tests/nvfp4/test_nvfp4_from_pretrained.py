@@ -242,7 +242,9 @@ def test_a_checkpoints_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     changes = {"model_type": "own", "architectures": ["OwnModel"], "auto_map": classes}
-    folder = edited("compressed-tensors-llama", tmp_path / "own", config=lambda config: config.update(changes))
+    folder = edited(
+        "compressed-tensors-llama", tmp_path / "own", config=lambda config: config.update(changes)
+    )
     (folder / "own.py").write_text(REMOTE_CODE)
     with pytest.raises(ValueError, match="trust_remote_code=True"):
         nvfp4.from_pretrained(folder)

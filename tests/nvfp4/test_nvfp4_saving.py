@@ -100,6 +100,22 @@ def test_a_model_of_which_only_a_part_was_converted(tmp_path):
     assert_same_bits(logits(nvfp4.from_pretrained(tmp_path)), logits(model))
 
 
+@pytest.mark.parametrize("share_scales", [True, False])
+def test_layers_that_a_family_publishes_as_one(tmp_path, share_scales):
+    """DINOv2 joins gate and up, which is possible only under one global scale."""
+    config = transformers.Dinov2Config(
+        hidden_size=48, num_hidden_layers=1, num_attention_heads=2, image_size=28, use_swiglu_ffn=True
+    )
+    model, pixels = transformers.Dinov2Model(config).eval(), torch.randn(1, 3, 28, 28)
+    report = nvfp4.quantize_model(model, share_scales=share_scales)
+    model.save_pretrained(tmp_path)
+    has_halves = any(name.endswith("up_proj") for name in report.converted)
+    assert any("weights_in" in key for key in saved(tmp_path)[0]) == (share_scales or not has_halves)
+    loaded = nvfp4.from_pretrained(tmp_path)
+    assert packed_layers(loaded) == report.converted
+    assert_same_bits(loaded(pixels).last_hidden_state, model(pixels).last_hidden_state)
+
+
 def test_what_vllm_needs(tmp_path):
     model = language_model("mixtral")
     with torch.no_grad():

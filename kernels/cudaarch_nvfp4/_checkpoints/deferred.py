@@ -36,6 +36,14 @@ class _Step(NamedTuple):
     output: int
 
 
+class _Held(NamedTuple):
+    shape: torch.Size
+    tensor: Tensor
+
+    def values(self) -> Tensor:
+        return self.tensor
+
+
 class RowMap(NamedTuple):
     sources: list[Any]
     numbers: Tensor
@@ -64,10 +72,14 @@ class Deferred(Tensor):
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(isinstance(tensor, cls) for tensor in _torch_private.written_by(func, args, kwargs)):
-            raise RuntimeError(
-                f"the model changes a weight with {func} while it is loaded, which is not supported"
+        # Some models clear a row of a weight that was loaded, such as the embedding of padding.
+        if written := _torch_private.written_by(func, args, kwargs):
+            real = {id(each): each._held() for each in written if isinstance(each, cls)}
+            args, kwargs = map_tensors(
+                cls, lambda each: real[id(each)] if id(each) in real else each.read(), (args, kwargs)
             )
+            func(*args, **kwargs)
+            return written[0]
         if (
             result := func.decompose(*args, **kwargs) if func.is_view else NotImplemented
         ) is not NotImplemented:
@@ -87,6 +99,14 @@ class Deferred(Tensor):
         if isinstance(step := self._origin, _Step):
             return _repeat(step, map_tensors(Deferred, Deferred.read, step.args))
         return step.values().to(self.dtype)
+
+    def _held(self) -> Tensor:
+        """Read the values now and keep them, so that a write to them, or to a view of them, lasts."""
+        if isinstance(step := self._origin, _Step) and step.operator.is_view:
+            return _repeat(step, map_tensors(Deferred, Deferred._held, step.args))
+        if not isinstance(self._origin, _Held):
+            self._origin = _Held(self.shape, self.read().contiguous())
+        return self._origin.tensor
 
     def sources(self) -> list[Any]:
         if not isinstance(step := self._origin, _Step):
@@ -124,7 +144,9 @@ class Deferred(Tensor):
             column = _repeat(
                 step, map_tensors(Tensor, lambda each: _column(of_input(each), width), step.args)
             )
-            if column.numel() * width != self.numel():
+            if [pair for pair in zip(column.shape, self.shape, strict=True) if pair[0] != pair[1]] != [
+                (1, width)
+            ]:
                 raise _BrokenRowsError
             numbers = column.expand(self.shape)
         else:

@@ -26,7 +26,7 @@ class PackedMatrix(PackedModule):
 
     def forward(self, input: Tensor) -> Tensor:
         # Looking up `self.bias` would take two calls of __getattr__.
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
         return self.packed("weight").multiply(input, bias, self.quantizes_inputs)
 
 

@@ -35,9 +35,12 @@ class PackedWeight(Tensor):
     @staticmethod
     def __new__(cls: Any, packed: Packed, quantizes_inputs: bool | None, view: Tensor | None = None) -> Any:
         form = packed.form
-        if view is None:
-            view = form.as_rows(torch.empty(form.shape, dtype=form.dtype, device="meta"))
-        weight: Any = _torch_private.tensor_without_memory(cls, view, packed.quantized.device)
+        like = (
+            form.as_rows(torch.empty(form.shape, dtype=form.dtype, device="meta")) if view is None else view
+        )
+        weight: Any = _torch_private.tensor_without_memory(cls, like, packed.quantized.device)
+        # With this mark it counts as an nn.Parameter, which `Module.get_parameter` insists on.
+        weight._is_param = view is None
         weight._packed, weight._quantizes_inputs = packed, quantizes_inputs
         return weight
 

@@ -17,8 +17,11 @@ from .._layers.kinds import form_of, kind_of, weight_names
 from .._layers.module import PackedModule
 
 _ROUTER_CLASS = re.compile(r"Router|Gating$|MoE?Gate$|MoeGate$")
+_GATE_NAMES = ("gate", "shared_expert_gate")
 _ADAPTER_NAMES = ("lora_*", "*_lora", "modules_to_save", "adapters")
 _FLOAT32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+# These models change some of their weights in place when they run.
+_REWRITTEN_LAYERS = {"RwkvModel": ("attention.output", "feed_forward.value")}
 
 
 class Layer(NamedTuple):
@@ -94,7 +97,7 @@ def _ancestors(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, str]]:
 def _is_router(parent: nn.Module, child: str) -> bool:
     if "router" in child or _ROUTER_CLASS.search(type(parent.get_submodule(child)).__name__):
         return True
-    return child.endswith("gate") and any("expert" in sibling for sibling, _ in parent.named_children())
+    return child in _GATE_NAMES and any("expert" in sibling for sibling, _ in parent.named_children())
 
 
 def _caution(model: nn.Module, name: str, lm_head: bool) -> str | None:
@@ -105,6 +108,8 @@ def _caution(model: nn.Module, name: str, lm_head: bool) -> str | None:
         for attribute in _FLOAT32_LISTS:
             if any(matches(f"{inner}.weight", kept) for kept in getattr(ancestor, attribute, None) or ()):
                 return f"the model lists it in {attribute}"
+        if any(matches(inner, pattern) for pattern in _REWRITTEN_LAYERS.get(type(ancestor).__name__, ())):
+            return "the model changes its weight when it runs"
         is_adapter = child in getattr(ancestor, "adapter_layer_names", ())
         if is_adapter or any(matches(child, pattern) for pattern in _ADAPTER_NAMES):
             return "it belongs to an adapter, which stays trainable"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -146,18 +145,17 @@ def _check_fit(
             f"{origin} holds {listed(unexpected)}, for which the module has no place: "
             "pass strict=False if they belong to other modules"
         )
-    if empty := [key for key, tensor in _unstored_tensors(module, expected) if tensor.is_meta]:
+    if empty := [key for key, tensor in _unstored_buffers(module, expected) if tensor.is_meta]:
         raise ValueError(
             f"{listed(empty)} would stay on the meta device, since no checkpoint holds them: build the "
             'module under accelerate.init_empty_weights(), not torch.device("meta")'
         )
 
 
-def _unstored_tensors(module: nn.Module, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors that a module computes when it is built, such as rotary frequencies."""
+def _unstored_buffers(module: nn.Module, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the buffers that a module computes when it is built, such as rotary frequencies."""
     for prefix, layer in module.named_modules():
         packed = layer.packed_buffers() if isinstance(layer, PackedModule) else {}
-        for name, value in chain(layer.named_buffers(recurse=False), vars(layer).items()):
-            key = f"{prefix}.{name}".lstrip(".")
-            if isinstance(value, Tensor) and key not in expected and name not in packed:
-                yield key, value
+        for name, buffer in layer.named_buffers(recurse=False):
+            if (key := f"{prefix}.{name}".lstrip(".")) not in expected and name not in packed:
+                yield key, buffer

@@ -169,10 +169,9 @@ def _deferred_transformers_model(
     skeleton: Any, stored: StoredWeights, folder: Folder, dtype: torch.dtype | None, options: dict[str, Any]
 ) -> Any:
     """Let transformers rename, rearrange and tie the weights, which are not read yet."""
-    import transformers
-
-    if (generation := folder.read_json("generation_config.json")) is not None:
-        options = {"generation_config": transformers.GenerationConfig.from_dict(generation)} | options
+    generation = folder.read_json("generation_config.json")
+    if generation is not None and skeleton.can_generate():
+        options = {"generation_config": type(skeleton.generation_config).from_dict(generation)} | options
     model, found = type(skeleton).from_pretrained(
         None,
         config=skeleton.config,

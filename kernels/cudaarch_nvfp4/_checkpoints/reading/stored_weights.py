@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -38,7 +37,7 @@ class _Unquantized:
 class StoredWeights:
     state: dict[str, Tensor]
     dtype: torch.dtype
-    """The type of most of the unquantized values."""
+    """The narrowest type among the unquantized values."""
     has_nvfp4: bool
     is_quantized: bool
     """Whether the config or a layer says so, in whatever format."""
@@ -57,12 +56,12 @@ def stored_weights(
     _refuse_extras(keys, [source.key for source in quantized])
 
     state = {key: _unquantized(keys, key) for key in sorted(keys.unread)}
-    values_by_type = Counter({torch.bfloat16: 0})
-    for tensor in state.values():
-        values_by_type[tensor.dtype] += tensor.numel() if tensor.dtype in FLOATS.values() else 0
+    # A 16-bit model may keep some modules in float32, and those may be most of what is not quantized.
+    types = (tensor.dtype for tensor in state.values() if tensor.dtype in FLOATS.values())
+    dtype = min(types, key=lambda each: each.itemsize, default=torch.bfloat16)
     state |= {source.key: Deferred.of(source, torch.float32) for source in quantized}
     state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
-    return StoredWeights(state, values_by_type.most_common(1)[0][0], bool(nvfp4), bool(quantized or declarations.config))
+    return StoredWeights(state, dtype, bool(nvfp4), bool(quantized or declarations.config))
 
 
 def _pass_over_cache_scales(keys: Keys) -> None:

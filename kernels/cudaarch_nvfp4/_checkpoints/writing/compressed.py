@@ -33,6 +33,10 @@ _SCHEME = {
 Rearrange = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
+class _UnstorableError(Exception):
+    """The family publishes a packed weight as something other than a linear layer with one global scale."""
+
+
 @dataclass(eq=False)
 class _Parameter:
     """A packed parameter, as the source of deferred tensors."""
@@ -45,15 +49,13 @@ class _Parameter:
         return torch.Size(self.packed.form.shape)
 
     def values(self) -> Tensor:
-        raise ValueError(
-            f"cannot save {self.key} in NVFP4, since saving computes with it: put its layer in skip"
-        )
+        raise _UnstorableError
 
     def deferred(self) -> Tensor:
         return self.packed.form.as_rows(Deferred.of(self, self.packed.form.dtype))
 
-    def each_expert(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield a stack's matrices under the names that most families use."""
+    def matrices(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield a stack's experts one by one, under the names that most families use."""
         form, (module, _, name) = self.packed.form, self.key.rpartition(".")
         stack, pieces = Deferred.of(self, form.dtype), STORED_PROJECTIONS[name]
         for index, matrix in enumerate(form.to_halves(stack) if len(pieces) == 2 else stack):
@@ -91,19 +93,30 @@ def compress(model: nn.Module, dense: dict[str, Tensor], rearrange: Rearrange) -
                 f"compressed-tensors has no place for the pre_quant_scale of {each.key}: "
                 "keep the checkpoint that it came from, or save model.state_dict()"
             )
-    packed = {each.key: each.deferred() for each in parameters}
-    # Checkpoints hold experts one by one, even for a family that publishes unquantized ones as a stack.
-    for tensor in rearrange(dict(packed)).values():
-        for source in tensor.sources() if isinstance(tensor, Deferred) and tensor.ndim == 3 else ():
-            packed.pop(source.key, None)
-            packed |= source.each_expert()
+    try:
+        return _compress(model, dense, parameters, rearrange)
+    except _UnstorableError:
+        # transformers also accepts the names and shapes that the model has in memory.
+        return _compress(model, dense, parameters, dict)
 
-    checkpoint, matrices = Checkpoint(), []
-    for key, tensor in rearrange(dense | packed).items():
-        if isinstance(tensor, Deferred):
-            matrices.append((key, tensor))
-        else:
-            checkpoint.tensors[key] = tensor
+
+def _compress(
+    model: nn.Module, dense: dict[str, Tensor], parameters: list[_Parameter], rearrange: Rearrange
+) -> Checkpoint:
+    # Checkpoints hold experts one by one, even for a family that publishes unquantized ones as a stack.
+    published = rearrange({each.key: each.deferred() for each in parameters if len(each.shape) == 3}).values()
+    stacks = {
+        source
+        for each in published
+        if isinstance(each, Deferred) and each.ndim == 3
+        for source in each.sources()
+    }
+    tensors = rearrange(dense | {each.key: each.deferred() for each in parameters if each not in stacks})
+    tensors |= (matrix for each in parameters if each in stacks for matrix in each.matrices())
+    matrices = [(key, tensor) for key, tensor in tensors.items() if isinstance(tensor, Deferred)]
+    checkpoint = Checkpoint(
+        {key: tensor for key, tensor in tensors.items() if not isinstance(tensor, Deferred)}
+    )
     ignored = _unquantized_layers(model, checkpoint.tensors)
 
     @lru_cache(1)
@@ -112,13 +125,9 @@ def compress(model: nn.Module, dense: dict[str, Tensor], rearrange: Rearrange) -
 
     for key, tensor in sorted(matrices, key=lambda item: item[1].sources()[0].key):
         layer, row_map = key.removesuffix(".weight"), tensor.row_map()
-        rows = row_map and _matrix_rows(table_of(*row_map.sources), row_map)
-        if rows is None or layer == key:
-            joined = ", ".join(source.key for source in tensor.sources())
-            raise ValueError(
-                f"cannot save {joined} as {key}, which is no linear layer with one global scale: "
-                "pass save_original_format=False, or put those layers in skip"
-            )
+        if row_map is None or layer == key:
+            raise _UnstorableError
+        rows = _matrix_rows(table_of(*row_map.sources), row_map)
         stored = to_compressed_tensors(rows.matrix(), f"{layer}.")
         if rows.input_scale.any():
             stored[f"{layer}.{COMPRESSED_INPUT_SCALE}"] = rows.input_scale.max().reciprocal().view(1)
@@ -129,10 +138,13 @@ def compress(model: nn.Module, dense: dict[str, Tensor], rearrange: Rearrange) -
     return checkpoint
 
 
-def _matrix_rows(table: Rows, row_map: RowMap) -> Rows | None:
-    # A transposed layer is stored as any other, with its blocks along the rows.
-    numbers = row_map.numbers[:, 0] if row_map.numbers.stride(1) == 0 else row_map.numbers[0]
-    return table.take(numbers) if numbers.ndim == 1 and table.has_one_scale(numbers) else None
+def _matrix_rows(table: Rows, row_map: RowMap) -> Rows:
+    # A Conv1D is stored as any other layer, with its blocks along the rows.
+    form = row_map.sources[0].packed.form
+    numbers = form.as_rows(row_map.numbers) if len(form.shape) == 2 else row_map.numbers
+    if numbers.ndim != 2 or numbers.stride(1) or not table.has_one_scale(numbers[:, 0]):
+        raise _UnstorableError
+    return table.take(numbers[:, 0])
 
 
 def _unquantized_layers(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
