@@ -53,10 +53,10 @@ def _compare_weights(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Tell whether the package itself raised a ValueError, and not a library that it called."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    is_raised = nvfp4.__name__ in frame.filename and (frame.line or "").startswith("raise")
-    return isinstance(error, ValueError) and is_raised
+    """Tell whether the package itself declined to save, and not a library that it called."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = frame.f_globals["__name__"].startswith(nvfp4.__name__)
+    return isinstance(error, ValueError) and is_ours
 
 
 class Checks:
