@@ -94,6 +94,7 @@ def test_quantized_activations_equal_those_of_the_tool(device, name):
     [("modelopt-qwen3-moe", "weight_scale_2", 2), ("compressed-tensors-gpt-oss", "weight_global_scale", 0.5)],
 )
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*vLLM would compute")
 def test_gate_and_up_may_differ_in_their_global_scales(device, tmp_path, name, key, factor):
     def rescale(state):
         # Halving the block scales and doubling the global one changes no value.

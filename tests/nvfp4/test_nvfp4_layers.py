@@ -231,3 +231,21 @@ def test_peft_trains_a_lora(device, tmp_path, family, adapter_first):
     adapted = logits(model)
     nvfp4.dequantize_model(model)
     assert relative_error(logits(model.merge_and_unload()), adapted) < 1e-4
+
+
+def test_experts_that_have_a_lora_are_left():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(language_model("qwen3_moe"), config)
+    report = nvfp4.quantize_model(model)
+    assert "peft adds a LoRA" in report.skipped["base_model.model.model.layers.0.mlp.experts.base_layer"]
+    assert report.converted and logits(model).isfinite().all()
+
+
+def test_a_model_that_computes_with_its_weights_is_exported():
+    model, tokens = language_model("falcon", use_cache=False), torch.arange(9)[None]
+    nvfp4.quantize_model(model)
+    assert (
+        relative_error(torch.export.export(model, (tokens,)).module()(tokens).logits, model(tokens).logits)
+        < 1e-5
+    )

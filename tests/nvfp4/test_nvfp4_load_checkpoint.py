@@ -158,6 +158,19 @@ def test_a_state_dict_with_tied_weights_loads_into_an_empty_model(device, tmp_pa
     assert_same_bits(logits(fresh), logits(model))
 
 
+@pytest.mark.parametrize(
+    ("family", "options"), [("t5", {"include": ["*", "wo"]}), ("mixtral", {"skip": "experts"})]
+)
+def test_the_file_decides_which_layers_are_nvfp4(tmp_path, family, options):
+    """This is how release 0.6.0 converted these models, and it stored no notice."""
+    model, fresh, path = language_model(family), language_model(family), tmp_path / "weights.safetensors"
+    notices = {f"{name}.weight" for name in nvfp4.quantize_model(model, **options).converted}
+    save_file({key: each.clone() for key, each in model.state_dict().items() if key not in notices}, path)
+    assert nvfp4.quantize_model(fresh).converted != packed_layers(model)
+    assert packed_layers(nvfp4.load_checkpoint(fresh, path)) == packed_layers(model)
+    assert_same_bits(logits(fresh), logits(model))
+
+
 def test_buffers_that_would_stay_empty_are_refused(tmp_path):
     model = language_model("llama")
     save_model(model, tmp_path / "model.safetensors")

@@ -272,6 +272,7 @@ def test_flux_fuses_its_projections_afterwards():
     nvfp4.quantize_model(model)
     expected = dequantized_copy(model)(*inputs).sample
     model.fuse_qkv_projections()
+    model.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
     assert packed_layers(model) and relative_error(model(*inputs).sample, expected) < 1e-4
 
 

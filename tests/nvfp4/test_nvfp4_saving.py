@@ -101,6 +101,7 @@ def test_a_model_of_which_only_a_part_was_converted(tmp_path):
 
 
 @pytest.mark.parametrize("share_scales", [True, False])
+@pytest.mark.filterwarnings("ignore:.*vLLM would compute")
 def test_layers_that_a_family_publishes_as_one(tmp_path, share_scales):
     """DINOv2 joins gate and up, which is possible only under one global scale."""
     config = transformers.Dinov2Config(
@@ -116,6 +117,7 @@ def test_layers_that_a_family_publishes_as_one(tmp_path, share_scales):
     assert_same_bits(loaded(pixels).last_hidden_state, model(pixels).last_hidden_state)
 
 
+@pytest.mark.filterwarnings("error:.*vLLM would compute")
 def test_what_vllm_needs(tmp_path):
     model = language_model("mixtral")
     with torch.no_grad():
@@ -136,8 +138,13 @@ def test_what_vllm_needs(tmp_path):
     assert {f"{layer}.block_sparse_moe.gate", "lm_head"} <= set(config["quantization_config"]["ignore"])
     assert not [key for key in tensors if "nvfp4" in key]
 
-    nvfp4.quantize_model(unshared, share_scales=False)
-    assert len({float(unshared.get_submodule(name).quantized.global_scale) for name in groups[0]}) == 3
+    nvfp4.quantize_model(unshared, share_scales=False, lm_head=True)
+    with pytest.warns(UserWarning, match="q_proj, k_proj, v_proj of .* differ"):
+        unshared.save_pretrained(tmp_path)
+    assert saved(tmp_path)[1]["quantization_config"]["config_groups"]["group_0"]["targets"] == [
+        "Linear",
+        "lm_head",
+    ]
 
 
 def test_copies_save_themselves_and_a_dequantized_model_saves_plainly(tmp_path):
@@ -178,8 +185,8 @@ def test_a_diffusers_model_round_trips(device, tmp_path):
     }
     model = diffusers.LTXVideoTransformer3DModel(16, 16, num_layers=1, **sizes).eval().to(device)
     report = nvfp4.quantize_model(model)
-    model.save_pretrained(tmp_path / "transformer", max_shard_size=10_000)
-    loaded = nvfp4.from_pretrained(tmp_path, subfolder="transformer", device=device)
+    model.save_pretrained(tmp_path / "transformer", max_shard_size=10_000, variant="fp4")
+    loaded = nvfp4.from_pretrained(tmp_path, subfolder="transformer", variant="fp4", device=device)
     inputs = [
         each.to(device)
         for each in (torch.randn(1, 8, 16), torch.randn(1, 3, 16), torch.tensor([9]), torch.ones(1, 3))
@@ -187,4 +194,4 @@ def test_a_diffusers_model_round_trips(device, tmp_path):
     assert packed_layers(loaded) == report.converted
     assert_same_bits(*(each(*inputs, num_frames=2, height=2, width=2).sample for each in (loaded, model)))
     with pytest.raises(ValueError, match="compressed-tensors"):
-        type(model).from_pretrained(tmp_path / "transformer")
+        type(model).from_pretrained(tmp_path / "transformer", variant="fp4")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from .._checks import PACKAGE
 from .._experts import QuantizedExperts, assemble_experts
@@ -95,7 +95,7 @@ class PackedModule(nn.Module):
             return super().__getattr__(name)
         packed = self.packed(name)
         # The compiler drops the dequantization if only the type or the shape is used.
-        return packed.values() if is_dynamo_compiling() else PackedWeight(packed, self.quantizes_inputs)
+        return packed.values() if is_compiling() else PackedWeight(packed, self.quantizes_inputs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_packed_forms", ()):

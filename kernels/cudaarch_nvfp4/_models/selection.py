@@ -110,6 +110,8 @@ def _caution(model: nn.Module, name: str, lm_head: bool) -> str | None:
                 return f"the model lists it in {attribute}"
         if any(matches(inner, pattern) for pattern in _REWRITTEN_LAYERS.get(type(ancestor).__name__, ())):
             return "the model changes its weight when it runs"
+        if child == "base_layer" and "parameter_name" in attributes:
+            return "peft adds a LoRA to its parameters, which must stay plain for that"
         is_adapter = child in getattr(ancestor, "adapter_layer_names", ())
         if is_adapter or any(matches(child, pattern) for pattern in _ADAPTER_NAMES):
             return "it belongs to an adapter, which stays trainable"

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-_WEIGHT_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+_WEIGHT_NAMES = ("model", "diffusion_pytorch_model")
 
 
 @dataclass
@@ -48,19 +48,21 @@ class Folder:
         path = self.find(name)
         return None if path is None else parse_json(path.read_bytes(), str(path))
 
-    def weight_files(self) -> list[Path]:
-        for name in _WEIGHT_FILES:
-            if single := self.find(name):
+    def weight_files(self, variant: str | None = None) -> list[Path]:
+        infix = f".{variant}" if variant else ""
+        for name in _WEIGHT_NAMES:
+            if single := self.find(f"{name}{infix}.safetensors"):
                 return [single]
-            if index := self.read_json(f"{name}.index.json"):
+            if index := self.read_json(f"{name}.safetensors.index{infix}.json"):
                 shards = {
                     shard: self.find(shard) for shard in sorted(set(index.get("weight_map", {}).values()))
                 }
                 if missing := [shard for shard, path in shards.items() if path is None]:
                     raise FileNotFoundError(f"{self} lacks the shards {listed(missing)}: download it again")
                 return [path for path in shards.values() if path]
+        names = " or ".join(f"{name}{infix}.safetensors" for name in _WEIGHT_NAMES)
         raise FileNotFoundError(
-            f"{self} has no {' or '.join(_WEIGHT_FILES)}, whole or in shards: for another such file use "
+            f"{self} has no {names}, whole or in shards: for another such file pass variant= or use "
             "load_checkpoint, and for other formats load the model as usual and call quantize_model"
         )
 

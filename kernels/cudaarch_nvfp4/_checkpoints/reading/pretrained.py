@@ -38,6 +38,7 @@ def from_pretrained(
     include: str | Iterable[str] | None = None,
     lm_head: bool = False,
     subfolder: str = "",
+    variant: str | None = None,
     model_class: Any = None,
     hi_first: bool | None = None,
     layout: Layout | None = None,
@@ -62,7 +63,7 @@ def from_pretrained(
     else:
         model = _empty_transformers_model(folder, model_class, options)
     with ExitStack() as closing:
-        files = TensorFiles(folder.weight_files(), closing)
+        files = TensorFiles(folder.weight_files(variant), closing)
         stored = stored_weights(files, declared(files, quantization, not is_diffusers), "", hi_first, layout)
         filling.check(stored, folder)
         if is_diffusers:

@@ -1,4 +1,4 @@
-"""Turn a converted model into the tensors and the config of a compressed-tensors checkpoint."""
+"""Turn a converted model into the tensors of a compressed-tensors checkpoint."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._format import BLOCK
 from ..._interop import COMPRESSED_INPUT_SCALE, to_compressed_tensors
 from ..._layers import offloading
 from ..._layers.experts import STORED_PROJECTIONS
@@ -19,16 +18,7 @@ from ..._layers.packed import Packed
 from ..._stored import STORED_FORMAT, stored_prefix
 from ..deferred import Deferred, RowMap
 from ..rows import Rows
-
-_FORMAT = "nvfp4-pack-quantized"
-_SCHEME = {
-    "num_bits": 4,
-    "type": "float",
-    "symmetric": True,
-    "strategy": "tensor_group",
-    "group_size": BLOCK,
-    "scale_dtype": "torch.float8_e4m3fn",
-}
+from .config import quantization_config, unquantized_layers
 
 Rearrange = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
@@ -117,7 +107,7 @@ def _compress(
     checkpoint = Checkpoint(
         {key: tensor for key, tensor in tensors.items() if not isinstance(tensor, Deferred)}
     )
-    ignored = _unquantized_layers(model, checkpoint.tensors)
+    ignored = unquantized_layers(model, checkpoint.tensors)
 
     @lru_cache(1)
     def table_of(*sources: _Parameter) -> Rows:
@@ -134,7 +124,7 @@ def _compress(
         # Each tensor needs memory of its own, or it would be taken for a tied weight.
         checkpoint.tensors |= {name: part.clone() for name, part in stored.items()}
         checkpoint.layers[layer] = tensor.sources()[0].key.rpartition(".")[0]
-    checkpoint.config = _config(checkpoint, ignored)
+    checkpoint.config = quantization_config(checkpoint.layers, checkpoint.tensors, ignored)
     return checkpoint
 
 
@@ -145,36 +135,3 @@ def _matrix_rows(table: Rows, row_map: RowMap) -> Rows:
     if numbers.ndim != 2 or numbers.stride(1) or not table.has_one_scale(numbers[:, 0]):
         raise _UnstorableError
     return table.take(numbers[:, 0])
-
-
-def _unquantized_layers(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
-    """transformers goes by the model's names, and vLLM, whose routers are linear too, by the keys."""
-    named = [*model.named_parameters(remove_duplicate=False), *tensors.items()]
-    layers = {
-        key.removesuffix(".weight") for key, each in named if key.endswith(".weight") and each.ndim == 2
-    }
-    computed = (name for name, each in model.named_modules() if isinstance(each, nn.Linear))
-    return sorted(layers.union(computed) - {name for name, _ in packed_modules(model)})
-
-
-def _config(checkpoint: Checkpoint, ignored: list[str]) -> dict[str, Any]:
-    targets: dict[bool, set[str]] = {}
-    for layer, module in checkpoint.layers.items():
-        quantizes_inputs = f"{layer}.{COMPRESSED_INPUT_SCALE}" in checkpoint.tensors
-        targets.setdefault(quantizes_inputs, set()).update((layer, module))
-    groups = [
-        {
-            "format": _FORMAT,
-            "targets": sorted(names) if len(targets) > 1 else ["Linear"],
-            "weights": _SCHEME | {"dynamic": False},
-            "input_activations": _SCHEME | {"dynamic": "local"} if quantizes_inputs else None,
-        }
-        for quantizes_inputs, names in targets.items()
-    ]
-    return {
-        "quant_method": "compressed-tensors",
-        "format": _FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": ignored,
-    }

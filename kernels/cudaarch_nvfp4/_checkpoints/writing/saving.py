@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..._interop import COMPRESSED_TENSORS_KEYS
 from ..._layers.kinds import packed_modules
 from ..._layers.linear import Linear
 from .. import transformers_private
@@ -19,6 +21,7 @@ _BASES = {
     "transformers.modeling_utils.PreTrainedModel": "transformers",
     "diffusers.models.modeling_utils.ModelMixin": "diffusers",
 }
+_JOINED_BY_VLLM = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 # transformers reads this key as a file's name, and raises with its text if it is none. Others ignore it.
 STOP_KEY = "transformers_weights"
 _STOP_TEXT = (
@@ -60,6 +63,7 @@ def _save(
         options["save_original_format"] = False
     else:
         checkpoint = compress(model, dense, dict)
+    _warn_of_unshared_scales(checkpoint)
     entries: dict[str, object] = {"quantization_config": checkpoint.config}
     if is_transformers and not _is_read_by_transformers(model, checkpoint):
         entries[STOP_KEY] = _STOP_TEXT
@@ -97,6 +101,24 @@ def _check_savable(model: nn.Module, options: dict[str, Any]) -> None:
             raise ValueError(
                 f"{name} is inside an adapter: save the adapter with peft, and this model after its unload()"
             )
+
+
+def _warn_of_unshared_scales(checkpoint: Checkpoint) -> None:
+    """Layers that were converted apart, or with `share_scales=False`, are right for every reader but vLLM."""
+    scales: dict[tuple[str, tuple[str, ...]], set[float]] = {}
+    for layer in checkpoint.layers:
+        parent, _, name = layer.rpartition(".")
+        for names in (each for each in _JOINED_BY_VLLM if name in each):
+            scale = float(checkpoint.tensors[f"{layer}.{COMPRESSED_TENSORS_KEYS[2]}"])
+            scales.setdefault((parent, names), set()).add(scale)
+    if unshared := [
+        f"{', '.join(names)} of {parent}" for (parent, names), found in scales.items() if len(found) > 1
+    ]:
+        warnings.warn(
+            f"{unshared[0]} differ in their global scales, so vLLM would compute wrong results with this "
+            "checkpoint: for vLLM, convert the whole model in one call of quantize_model",
+            stacklevel=3,
+        )
 
 
 def _is_read_by_transformers(model: nn.Module, checkpoint: Checkpoint) -> bool:
