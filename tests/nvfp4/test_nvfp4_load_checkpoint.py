@@ -184,3 +184,16 @@ def test_an_unquantized_file_is_quantized(tmp_path):
     nvfp4.quantize_model(model)
     x = torch.randn(3, 64)
     assert_same_bits(nvfp4.load_checkpoint(mlp(), tmp_path)(x), model(x))
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nvfp4.Linear])
+def test_a_single_layer(kind):
+    whole = nvfp4.load_checkpoint(Three(), file_of("comfyui"))
+    layer = nvfp4.load_checkpoint(kind(64, 128), file_of("comfyui"), prefix="fc1")
+    assert_same_bits(layer.quantized.data, whole.fc1.quantized.data)
+
+
+def test_an_offloaded_module_is_refused():
+    module = pytest.importorskip("accelerate").cpu_offload(Three(), "cpu")
+    with pytest.raises(ValueError, match="old weights"):
+        nvfp4.load_checkpoint(module, file_of("comfyui"))

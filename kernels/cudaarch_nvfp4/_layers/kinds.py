@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from .._stored import STORED_FORMAT, stored_prefix
 from .experts import DOWN, PackedExperts, PackedLlama4Experts, first_projection
 from .linear import Linear, PackedMatrix
 from .module import PackedModule, change_class
@@ -88,3 +89,19 @@ def packed_modules(model: nn.Module) -> Iterator[tuple[str, PackedModule]]:
     """Yield the converted modules, under each of their names."""
     found = model.named_modules(remove_duplicate=False)
     return ((name, module) for name, module in found if isinstance(module, PackedModule))
+
+
+def qualified(prefix: str, name: str) -> str:
+    """Return the key of a module's tensor. The outermost module has no prefix."""
+    return f"{prefix}.{name}" if prefix else name
+
+
+def dense_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the part of the model's state dict that is not NVFP4."""
+    ours = set()
+    for prefix, module in packed_modules(model):
+        records = (stored_prefix(name) + STORED_FORMAT for name in module.packed_names())
+        ours |= {
+            qualified(prefix, name) for name in (*module.packed_buffers(), *module.packed_names(), *records)
+        }
+    return {key: tensor for key, tensor in state.items() if key not in ours}

@@ -8,17 +8,21 @@ from typing import Any
 from torch import Tensor, nn
 
 
-def hooks_of(module: nn.Module) -> Iterator[Any]:
+def _hooks_of(module: nn.Module) -> Iterator[Any]:
     hook = vars(module).get("_hf_hook")
     if hook is not None:
         yield from getattr(hook, "hooks", [hook])
+
+
+def has_hooks(model: nn.Module) -> bool:
+    return any(any(_hooks_of(module)) for module in model.modules())
 
 
 def _offloading_hook(model: nn.Module, key: str) -> tuple[Any, str]:
     """Return the hook that holds a tensor, or None, and the tensor's name for that hook."""
     names = key.split(".")
     for depth in reversed(range(len(names))):
-        for hook in hooks_of(model.get_submodule(".".join(names[:depth]))):
+        for hook in _hooks_of(model.get_submodule(".".join(names[:depth]))):
             if getattr(hook, "offload", False):
                 return hook, ".".join(names[depth:])
     return None, key

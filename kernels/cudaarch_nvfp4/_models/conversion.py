@@ -147,7 +147,7 @@ def quantize_model(
             f"model must be a torch.nn.Module, not {type(model).__name__}: of a pipeline, pass one component"
         )
     check_options(device, activations)
-    if device is not None and any(any(offloading.hooks_of(module)) for module in model.modules()):
+    if device is not None and offloading.has_hooks(model):
         raise ValueError(
             "accelerate has placed this model's layers, and each is converted there: leave out device"
         )

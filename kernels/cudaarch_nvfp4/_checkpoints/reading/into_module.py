@@ -11,10 +11,10 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from ..._format import Layout
-from ..._layers.kinds import packed_modules
+from ..._layers import offloading
+from ..._layers.kinds import dense_state, packed_modules, qualified
 from ..._layers.module import PackedModule
 from ..._models.conversion import DeviceLike
-from ..writing.compressed import dense_state
 from .dialects.declarations import declared, quantization_config
 from .files import Folder, TensorFiles, listed
 from .filling import Filling, assign, default_device
@@ -43,6 +43,10 @@ def load_checkpoint(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+    if offloading.has_hooks(module):
+        raise ValueError(
+            "accelerate's hooks would bring back this module's old weights: load it before it is placed"
+        )
     filling, path = (
         Filling(default_device(module) if device is None else device, activations),
         Path(path).expanduser(),
@@ -65,10 +69,9 @@ def load_checkpoint(
 
 def _expected(module: nn.Module) -> dict[str, Tensor]:
     """Return the state dict that the module has without NVFP4, with the parameters themselves in it."""
-    state = module.state_dict(keep_vars=True)
-    expected = {key: state[key] for key in dense_state(module, state)}
+    expected = dense_state(module, module.state_dict(keep_vars=True))
     for prefix, layer in packed_modules(module):
-        expected |= {f"{prefix}.{name}".lstrip("."): getattr(layer, name) for name in layer.packed_names()}
+        expected |= {qualified(prefix, name): getattr(layer, name) for name in layer.packed_names()}
     return expected
 
 
@@ -157,5 +160,5 @@ def _unstored_buffers(module: nn.Module, expected: Mapping[str, Tensor]) -> Iter
     for prefix, layer in module.named_modules():
         packed = layer.packed_buffers() if isinstance(layer, PackedModule) else {}
         for name, buffer in layer.named_buffers(recurse=False):
-            if (key := f"{prefix}.{name}".lstrip(".")) not in expected and name not in packed:
+            if (key := qualified(prefix, name)) not in expected and name not in packed:
                 yield key, buffer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -11,11 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._interop import COMPRESSED_INPUT_SCALE, to_compressed_tensors
-from ..._layers import offloading
 from ..._layers.experts import STORED_PROJECTIONS
 from ..._layers.kinds import packed_modules
 from ..._layers.packed import Packed
-from ..._stored import STORED_FORMAT, stored_prefix
 from ..deferred import Deferred, RowMap
 from ..rows import Rows
 from .config import quantization_config, unquantized_layers
@@ -59,15 +57,6 @@ class Checkpoint:
     layers: dict[str, str] = field(default_factory=dict)
     """The name of each NVFP4 layer in the checkpoint, with that of its module in the model."""
     config: dict[str, Any] = field(default_factory=dict)
-
-
-def dense_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the part of the model's state dict that is not NVFP4."""
-    ours = set()
-    for prefix, module in packed_modules(model):
-        records = (stored_prefix(name) + STORED_FORMAT for name in module.packed_names())
-        ours |= {f"{prefix}.{name}" for name in (*module.packed_buffers(), *module.packed_names(), *records)}
-    return {key: offloading.value_of(model, key, tensor) for key, tensor in state.items() if key not in ours}
 
 
 def compress(model: nn.Module, dense: dict[str, Tensor], rearrange: Rearrange) -> Checkpoint:

@@ -12,10 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._interop import COMPRESSED_TENSORS_KEYS
-from ..._layers.kinds import packed_modules
+from ..._layers import offloading
+from ..._layers.kinds import dense_state, packed_modules
 from ..._layers.linear import Linear
 from .. import transformers_private
-from .compressed import Checkpoint, compress, dense_state
+from .compressed import Checkpoint, compress
 
 _BASES = {
     "transformers.modeling_utils.PreTrainedModel": "transformers",
@@ -56,6 +57,7 @@ def _save(
         return save(**options)
     _check_savable(model, options)
     dense = dense_state(model, options.pop("state_dict", None) or model.state_dict())
+    dense = {key: offloading.value_of(model, key, tensor) for key, tensor in dense.items()}
     if is_transformers:
         rearrange = partial(transformers_private.as_published, model)
         dense = transformers_private.without_tied_copies(model, dense)
