@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-VERSION = "0.6.0"
+VERSION = "0.7.0"
 PLUGIN_NAME = "cudaarch"
 
 PACKAGE = Path(__file__).resolve().parent
