@@ -19,7 +19,7 @@ SIZE = 2048
 def main() -> None:
     wide = torch.nn.Linear(SIZE, SIZE, bias=False, dtype=torch.bfloat16, device="cuda")
     narrow, x = nvfp4.Linear.from_linear(wide), torch.randn(4096, SIZE, dtype=torch.bfloat16, device="cuda")
-    q, humming = narrow.weight, humming_peer.layer_of([narrow.weight])
+    q, humming = narrow.quantized, humming_peer.layer_of([narrow.quantized])
     calls: dict[str, Callable[[], object]] = {}
     for rows in (1, 128):
         calls[f"linear, {rows} rows"] = partial(nvfp4.linear, x[:rows], q)

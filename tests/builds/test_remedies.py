@@ -299,7 +299,8 @@ def test_a_snapshot_of_torch_is_not_replaced(checkout, torches, tmp_path, kind, 
     expected = {"2.11.0a0+nv": "2.11.0a0+nv", **({"2.10.0": "2.14.1"} if kind == "kernels" else {})}
     for before, after in expected.items():
         interpreter = environment(tmp_path / before)
-        install("uv", interpreter, torches[before]).succeeded()
+        # The index here has only torch, so the kernels' other requirements come first.
+        install("uv", interpreter, torches[before], "safetensors", "tqdm").succeeded()
         install(tool, interpreter, *index, wheel_in(folder / "dist"), with_dependencies=True).succeeded()
         assert torch_in(interpreter) == after
 

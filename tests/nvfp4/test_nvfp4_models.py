@@ -9,6 +9,7 @@ import torch
 from cudaarch_nvfp4._models import conversion, progress
 from nvfp4_helpers import assert_same_bits, assert_same_quantized, relative_error
 from nvfp4_models import dequantized_copy, language_model, logits, mlp, packed_layers
+from support import ROOT, python
 from torch import nn
 
 
@@ -283,3 +284,13 @@ def test_only_a_long_conversion_shows_progress(capsys, monkeypatch):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     nvfp4.quantize_model(mlp())
     assert "2/2" in capsys.readouterr().err
+
+
+def test_the_model_libraries_are_optional():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["transformers", "diffusers", "accelerate", "huggingface_hub", "peft"]))
+import torch, cudaarch_nvfp4 as nvfp4
+print(nvfp4.quantize_model(torch.nn.Sequential(torch.nn.Linear(16, 4))).converted)
+"""
+    assert python("-c", script, cwd=ROOT / "kernels").succeeded().out == "['0']\n"

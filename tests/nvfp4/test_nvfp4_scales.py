@@ -31,11 +31,11 @@ def through_state_dict(q):
 def through_a_model(q):
     model = torch.nn.ModuleDict({"mlp": nvfp4.Linear(*q.shape[::-1], bias=False, device=q.device)})
     model.load_state_dict(q.state_dict("mlp."))
-    return model.mlp.weight
+    return model.mlp.quantized
 
 
 def through_a_layer(q):
-    return nvfp4.Linear.from_quantized(q).weight
+    return nvfp4.Linear.from_quantized(q).quantized
 
 
 # Each way to read weights has its names for the block scales and for the global scale.

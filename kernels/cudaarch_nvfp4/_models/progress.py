@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeVar
 
-from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
-
 Item = TypeVar("Item")
 
 _QUIET_SECONDS = 2
 
 
 def progress(items: Iterable[Item], action: str, unit: str) -> Iterable[Item]:
+    from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
+
     shown: Iterable[Item] = tqdm(items, desc=action, unit=unit, delay=_QUIET_SECONDS)
     return shown

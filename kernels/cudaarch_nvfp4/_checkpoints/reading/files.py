@@ -10,7 +10,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 _WEIGHT_NAMES = ("model", "diffusion_pytorch_model")
@@ -92,6 +91,8 @@ class TensorFiles(Mapping[str, Tensor]):
     """The tensors of all shards. Each is read when it is asked for, and none is kept."""
 
     def __init__(self, paths: Iterable[Path], closing: ExitStack) -> None:
+        from safetensors import SafetensorError, safe_open
+
         self.headers: dict[str, Header] = {}
         self.metadata: dict[str, str] = {}
         self._files: dict[str, Any] = {}
