@@ -284,6 +284,12 @@ def test_an_unquantized_checkpoint_is_quantized_as_it_is_read(device, tmp_path, 
     assert_same_bits(logits(loaded), logits(model))
 
 
+def test_a_model_that_stays_mostly_unquantized_is_reported(tmp_path):
+    language_model("llama", vocab_size=4000).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"(?s)stays unquantized.*embed_tokens\.weight"):
+        nvfp4.from_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("is_quantized", [False, True])
 def test_few_tensors_of_the_file_are_in_memory_at_once(tmp_path, monkeypatch, is_quantized):
     model = language_model("mixtral", num_hidden_layers=12)

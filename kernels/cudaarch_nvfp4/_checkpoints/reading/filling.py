@@ -54,7 +54,10 @@ class Filling:
             self._pack_layers(model)
         else:
             selection = select(model, self.skip, self.include, self.lm_head, Deferred)
-            Converter(model, _read, self.device, activations=self.activations).convert(selection)
+            report = Converter(model, _read, self.device, activations=self.activations).convert(selection)
+            # The caller gets no report, and would expect a much smaller model.
+            if report.share_converted < 0.5 and not self.skip and self.include is None:
+                warnings.warn(f"most of this model stays unquantized: {report}", stacklevel=3)
         self._read_the_rest(model)
         update_save_methods(model)
 
