@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import multiprocessing
 import tempfile
 from functools import partial
@@ -11,8 +12,8 @@ from pathlib import Path
 import cudaarch_nvfp4 as nvfp4
 import torch
 import transformers
-from common import heading, table_row
-from whole_models import MODELS, random_model, seconds
+from common import table_row
+from whole_models import DEVICE, MODELS, random_model, seconds
 
 
 def host_bytes(field: str) -> int:
@@ -23,14 +24,17 @@ def host_bytes(field: str) -> int:
 def load(name: str, what: str, folder: Path, is_ours: bool) -> None:
     transformers.logging.disable_progress_bar()
     # Imports and CUDA's own memory are no part of loading.
-    nvfp4.quantize_model(random_model(name, num_hidden_layers=1, vocab_size=16))
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+    nvfp4.quantize_model(random_model(name, num_hidden_layers=1, vocab_size=16), include="k_proj")
+    gc.collect()
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    # This resets the peak that Linux reports.
+    Path("/proc/self/clear_refs").write_text("5")
     before, models = host_bytes("VmRSS"), []
-    theirs = partial(transformers.AutoModelForCausalLM.from_pretrained, device_map="cuda")
-    from_pretrained = partial(nvfp4.from_pretrained, device="cuda") if is_ours else theirs
+    theirs = partial(transformers.AutoModelForCausalLM.from_pretrained, device_map=DEVICE)
+    from_pretrained = partial(nvfp4.from_pretrained, device=DEVICE) if is_ours else theirs
     time = seconds(lambda: models.append(from_pretrained(folder)), 1)
-    sizes = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated(), host_bytes("VmHWM") - before
+    sizes = models[0].get_memory_footprint(), host_bytes("VmHWM") - before, torch.cuda.max_memory_allocated()
     table_row(name, what, time, *(each / 1e9 for each in sizes))
 
 
@@ -41,15 +45,9 @@ def main() -> None:
     )
     layers = parser.parse_args().layers
     transformers.logging.disable_progress_bar()
-    heading(
-        f"Models of {layers} layers",
-        "model",
-        "task",
-        "seconds",
-        "GB on the GPU",
-        "at the peak",
-        "host's peak",
-    )
+    print(f"Models of {layers} layers on {DEVICE}, torch {torch.__version__}\n")
+    table_row("model", "task", "seconds", "the model, GB", "the host's peak", "the GPU's peak")
+    print("|---" * 6 + "|")
     for name in MODELS:
         with tempfile.TemporaryDirectory() as temporary:
             plain, packed = Path(temporary, "plain"), Path(temporary, "packed")
@@ -61,6 +59,8 @@ def main() -> None:
             table_row(
                 name, "save NVFP4", seconds(partial(model.save_pretrained, packed, max_shard_size="5GB"), 1)
             )
+            del model
+            gc.collect()
             for case in (
                 ("transformers loads bf16", plain, False),
                 ("load bf16 as NVFP4", plain, True),

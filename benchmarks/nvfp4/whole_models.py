@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODELS = {
     "Llama 8B": lambda: transformers.LlamaConfig(
         vocab_size=128256,
@@ -37,10 +38,10 @@ MODELS = {
 def seconds(call: Callable[[], object], repeats: int = 5) -> float:
     times = []
     for _ in range(repeats):
-        torch.cuda.synchronize()
+        torch.get_device_module(DEVICE).synchronize()
         start = time.perf_counter()
         call()
-        torch.cuda.synchronize()
+        torch.get_device_module(DEVICE).synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -49,5 +50,5 @@ def random_model(name: str, **changes: object) -> Any:
     config = MODELS[name]()
     config.update(changes)
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(DEVICE):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
