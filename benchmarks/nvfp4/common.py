@@ -47,7 +47,8 @@ def table_row(*cells: object) -> None:
     print("|", " | ".join(f"{c:.1f}" if isinstance(c, float) else str(c) for c in cells), "|", flush=True)
 
 
-def heading(title: str, *columns: str) -> None:
-    print(f"\n{title} ({torch.cuda.get_device_name()}, torch {torch.__version__})\n")
+def heading(title: str, *columns: str, device: str = "cuda") -> None:
+    hardware = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    print(f"\n{title} ({hardware}, torch {torch.__version__})\n")
     table_row(*columns)
     print("|---" * len(columns) + "|")

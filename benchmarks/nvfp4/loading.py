@@ -12,7 +12,7 @@ from pathlib import Path
 import cudaarch_nvfp4 as nvfp4
 import torch
 import transformers
-from common import table_row
+from common import heading, table_row
 from whole_models import DEVICE, MODELS, random_model, seconds
 
 
@@ -45,9 +45,8 @@ def main() -> None:
     )
     layers = parser.parse_args().layers
     transformers.logging.disable_progress_bar()
-    print(f"Models of {layers} layers on {DEVICE}, torch {torch.__version__}\n")
-    table_row("model", "task", "seconds", "the model, GB", "the host's peak", "the GPU's peak")
-    print("|---" * 6 + "|")
+    columns = ("model", "task", "seconds", "the model, GB", "the host's peak", "the GPU's peak")
+    heading(f"Models of {layers} layers", *columns, device=DEVICE)
     for name in MODELS:
         with tempfile.TemporaryDirectory() as temporary:
             plain, packed = Path(temporary, "plain"), Path(temporary, "packed")
